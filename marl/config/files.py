@@ -1,0 +1,72 @@
+"""config.toml, and the format version that every saved file carries."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from marl import references
+from marl.config.settings import Config
+from marl.errors import UsageError
+
+FORMAT_VERSION = 1
+_NULL = {"__none__": True}  # TOML has no null, and an environment's argument may need one
+
+
+def check_version(version: Any, path: str | os.PathLike) -> None:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} has no valid format_version: {version!r}.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this marl reads {FORMAT_VERSION}. Upgrade marl."
+        )
+
+
+def read_toml(path: str | os.PathLike) -> dict[str, Any]:
+    try:
+        data = Path(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        values = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"Cannot read the config {path}: save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    check_version(values.pop("format_version", FORMAT_VERSION), path)
+    return _with_nulls(values)
+
+
+def to_toml(config: Config) -> str:
+    """Everything but `out`, so that `--config` with this text starts a new run."""
+    values: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name, value in vars(config).items():
+        if name != "out":
+            single = isinstance(value, tuple) and len(value) == 1
+            values[name] = "none" if value is None else _plain(value[0] if single else value)
+    return tomli_w.dumps(values)
+
+
+def _plain(value: Any) -> Any:
+    if value is None:
+        return _NULL
+    if isinstance(value, bool | int | float | str):
+        return value.item() if hasattr(value, "item") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if callable(value):
+        return references.describe(value)
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return None if value == _NULL else {key: _with_nulls(item) for key, item in value.items()}
+    return [_with_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,99 @@
+"""Declares a setting, and reads its value the same way from a flag, a file or a keyword."""
+
+import dataclasses
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A set of allowed values. `read` returns the clean value, or raises ValueError."""
+
+    expects: str
+    read: Callable[[Any], Any]
+
+    def __or__(self, other: "Kind") -> "Kind":
+        def read(value: Any) -> Any:
+            try:
+                return self.read(value)
+            except ValueError:
+                return other.read(value)
+
+        return Kind(f"{self.expects}, or {other.expects}", read)
+
+
+def option(default: Any, kind: Kind, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+
+
+def _require(condition: Any, value: Any) -> Any:
+    if not condition:
+        raise ValueError(value)
+    return value
+
+
+def _number(value: Any) -> float:
+    _require(isinstance(value, str | numbers.Real) and not isinstance(value, bool), value)
+    return _require(math.isfinite(float(value)), float(value))
+
+
+def count(least: int) -> Kind:
+    def read(value: Any) -> int:
+        _require(_number(value).is_integer(), value)
+        exact = isinstance(value, numbers.Integral) or str(value).isdigit()  # a float would round a big seed
+        whole = int(value) if exact else int(float(value))
+        return _require(least <= whole < 2**63, whole)
+
+    return Kind(f"a whole number of at least {least}", read)
+
+
+def number(expects: str = "a number", test: Callable[[float], bool] = lambda _: True) -> Kind:
+    return Kind(expects, lambda value: _require(test(_number(value)), _number(value)))
+
+
+def one_of(*words: str) -> Kind:
+    return Kind(" or ".join(words), lambda value: _require(isinstance(value, str) and value in words, value))
+
+
+def several(kind: Kind) -> Kind:
+    """One value or a list of them, read as a tuple."""
+
+    def read(value: Any) -> tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        return _require(values, tuple(map(kind.read, values)))
+
+    return Kind(kind.expects, read)
+
+
+def _table(value: Any) -> dict[str, Any]:
+    table = json.loads(value) if isinstance(value, str) else value
+    return dict(_require(isinstance(table, Mapping) and all(isinstance(key, str) for key in table), table))
+
+
+def _text(value: Any) -> str:
+    return os.fspath(_require(isinstance(value, str | os.PathLike) and str(value), value))
+
+
+def _code(value: Any) -> Any:
+    return _require(
+        callable(value) or (isinstance(value, str) and ":" in value and "nearest:" not in value), value
+    )
+
+
+POSITIVE = number("a number above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("a number of at least 0", lambda value: value >= 0)
+FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+SWITCH = Kind("true or false", lambda value: _require(isinstance(value, bool), value))
+NONE = Kind("none", lambda value: _require(value is None or str(value).lower() == "none", None))
+TEXT = Kind("text", _text)
+TABLE = Kind("a JSON object such as '{\"key\": 1}'", _table)
+CODE = Kind("a function or its name (module:name, file.py:name)", _code)
+ENV = Kind("an environment's id, or a function that makes one", lambda v: v if callable(v) else _text(v))
+NEAREST = Kind("nearest:K", lambda value: _require(re.fullmatch(r"nearest:[1-9]\d*", str(value)), value))
+SCHEDULE = one_of("constant", "linear", "cosine")

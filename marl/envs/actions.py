@@ -1,0 +1,133 @@
+"""The three forms of an action, and action masks.
+
+native   what the environment takes: an int, an array, a dict or a tuple
+flat     a float32 row in the environment's units: Box values and discrete values, in the space's order
+encoded  what the networks use: continuous values in [-1, 1], then a one-hot block per discrete choice
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.envs.spaces import leaves
+
+
+class ActionLayout:
+    """Pads every agent's action to one encoded width, so that different agents share a batch."""
+
+    def __init__(self, action_spaces: Sequence[spaces.Space]) -> None:
+        entries = [[entry for leaf in leaves(space) for entry in _entries(leaf)] for space in action_spaces]
+        reals = [[(low, high) for low, high, discrete in own if not discrete] for own in entries]
+        picks = [[(low, high) for low, high, discrete in own if discrete] for own in entries]
+        self.continuous = max(map(len, reals))
+        self.heads = max(map(len, picks))  # a head is one discrete choice
+        self.choices = max((int(high - low) + 1 for own in picks for low, high in own), default=0)
+        self.width = self.continuous + self.heads * self.choices
+        self.flat_width = max(map(len, entries))
+
+        agents = len(entries)
+        self.in_use = np.zeros((agents, self.continuous), bool)  # False on padding
+        self.exists = np.zeros((agents, self.heads, self.choices), bool)  # False on padding
+        self.low, self.high = np.zeros((2, agents, self.flat_width))  # of each flat entry
+        self.is_discrete = np.zeros((agents, self.flat_width), bool)
+        self._source = np.zeros((agents, self.flat_width), int)  # into [continuous values, chosen indices]
+        for agent, own in enumerate(entries):
+            self.in_use[agent, : len(reals[agent])] = True
+            for head, (low, high) in enumerate(picks[agent]):
+                self.exists[agent, head, : int(high - low) + 1] = True
+            sources = iter(range(self.continuous)), iter(range(self.continuous, self.continuous + self.heads))
+            for column, (low, high, discrete) in enumerate(own):
+                self.low[agent, column], self.high[agent, column] = low, high
+                self.is_discrete[agent, column] = discrete
+                self._source[agent, column] = next(sources[discrete])
+        half_range = (self.high - self.low) / 2
+        self._scale = np.where(self.is_discrete, 1, half_range)
+        self._shift = np.where(self.is_discrete, self.low, self.low + half_range)
+        self._agent = np.arange(agents)[:, None]
+
+    def to_flat(self, encoded: np.ndarray) -> np.ndarray:
+        """[copy, agent, width] -> [copy, agent, flat_width]"""
+        values = encoded[..., : self.continuous]
+        if self.heads:
+            values = np.concatenate([values, self.one_hots(encoded).argmax(-1)], -1)
+        return (values[:, self._agent, self._source] * self._scale + self._shift).astype(np.float32)
+
+    def one_hots(self, encoded: Any) -> Any:
+        """The discrete part of an array or a tensor: [..., width] -> [..., head, choice]"""
+        return encoded[..., self.continuous :].reshape(*encoded.shape[:-1], self.heads, self.choices)
+
+    def forbids(self, masks: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        """[copy, agent]: whether `masks` rule out a part of the action."""
+        return ((self.one_hots(encoded) > 0) & ~masks).any((-2, -1))
+
+
+def _entries(leaf: spaces.Space) -> Iterator[tuple[float, float, bool]]:
+    """The lowest value, the highest value and whether it is discrete, for each entry of a simple space."""
+    if isinstance(leaf, spaces.Box):
+        low, high = leaf.low, leaf.high
+    elif isinstance(leaf, spaces.Discrete):
+        low, high = np.array(leaf.start), np.array(leaf.start + leaf.n - 1)
+    elif isinstance(leaf, spaces.MultiDiscrete):
+        low, high = leaf.start, leaf.start + leaf.nvec - 1
+    else:
+        low, high = np.zeros(leaf.shape or ()), np.ones(leaf.shape or ())
+    for lowest, highest in zip(low.flat, high.flat, strict=True):
+        yield float(lowest), float(highest), not isinstance(leaf, spaces.Box)
+
+
+def _flat_size(space: spaces.Space) -> int:
+    return sum(int(np.prod(leaf.shape or ())) for leaf in leaves(space))
+
+
+def to_native(space: spaces.Space, flat: np.ndarray) -> Any:
+    """The member of `space` that a flat row stands for. Padding at the row's end is ignored."""
+    if isinstance(space, spaces.Box):
+        values = flat[: space.low.size].reshape(space.shape)
+        if space.low.dtype.kind != "f":
+            values = np.rint(values)
+        # Clip last: rounding to another dtype can step over a bound.
+        return np.asarray(np.minimum(np.maximum(values, space.low), space.high), space.dtype)
+    if isinstance(space, spaces.Discrete):
+        return int(flat[0])
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = []
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            parts.append(to_native(part, flat))
+            flat = flat[_flat_size(part) :]
+        return dict(zip(space, parts, strict=True)) if isinstance(space, spaces.Dict) else tuple(parts)
+    return flat[: _flat_size(space)].reshape(space.shape or ()).astype(space.dtype)
+
+
+def to_flat(space: spaces.Space, native: Any) -> np.ndarray:
+    """The inverse of `to_native`."""
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([to_flat(part, native[key]) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return np.concatenate([to_flat(part, value) for part, value in zip(space, native, strict=True)])
+    return np.asarray(native, np.float32).ravel()
+
+
+def mask_rows(space: spaces.Space, mask: Any) -> list[np.ndarray]:
+    """The allowed choices of each head, from a mask in the form that `space.sample(mask=...)` takes."""
+    if isinstance(space, spaces.Dict):
+        return [row for key, part in space.items() for row in mask_rows(part, (mask or {}).get(key))]
+    if isinstance(space, spaces.Tuple):
+        masks = [None] * len(space) if mask is None else mask
+        return [row for part, own in zip(space, masks, strict=True) for row in mask_rows(part, own)]
+    sizes = [int(high - low) + 1 for low, high, discrete in _entries(space) if discrete]
+    if mask is None or not sizes:
+        return [np.ones(size, bool) for size in sizes]
+    values = _joined(mask)
+    if isinstance(space, spaces.MultiBinary) and len(values) == len(sizes):  # 0 and 1 force a bit; 2 frees it
+        return list(np.stack([values != 1, values != 0], -1))
+    if len(values) != sum(sizes):
+        raise ValueError(f"it has {len(values)} entries, and {space} needs {sum(sizes)}")
+    return np.split(values != 0, np.cumsum(sizes[:-1])) if len(sizes) > 1 else [values != 0]
+
+
+def _joined(nested: Any) -> np.ndarray:
+    if isinstance(nested, tuple | list):
+        return np.concatenate([_joined(part) for part in nested])
+    return np.ravel(nested)

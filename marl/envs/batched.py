@@ -1,0 +1,186 @@
+"""The one interface behind which every environment sits."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from marl.arrays import Arrays
+from marl.envs.spec import EnvSpec, Sight
+from marl.envs.streams import Streams, derive_seed
+from marl.errors import RunError, UsageError
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    copies: int = 1
+    seed: int = 0
+    episode_limit: int | None = None  # truncate an episode that lasts this many steps
+    draw: bool = False  # frames will be asked for
+    positions: bool = False  # fill Sight.positions
+    state: bool = False  # fill Sight.state
+
+
+@dataclass
+class Outcome(Arrays):
+    """What one step led to, before any reset."""
+
+    sight: Sight
+    rewards: np.ndarray  # [copy, agent], zero for an agent that did not act
+    terminated: np.ndarray  # [copy, agent]
+    truncated: np.ndarray  # [copy, agent], never together with terminated
+
+    @property
+    def ended(self) -> np.ndarray:
+        """[copy]: no agent is left."""
+        return ~self.sight.alive.any(1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `reset` and `step` return."""
+
+    observations: np.ndarray  # [copy, agent, feature]: what to act on; a new episode's first where ended
+    rewards: np.ndarray  # [copy, agent]
+    terminated: np.ndarray  # [copy, agent]
+    truncated: np.ndarray  # [copy, agent]
+    final_observations: np.ndarray  # [copy, agent, feature]: what the step led to, before any reset
+    ended: np.ndarray  # [copy]: the episode is over, and the copy has been reset
+    alive: np.ndarray  # [copy, agent]: who acts next
+    action_masks: np.ndarray  # [copy, agent, head, choice]
+
+
+class BatchedEnv(ABC):
+    """Copies of an environment. `reset` and `step` are for users; collectors use `begin` and `advance`.
+
+    A subclass writes `_begin`, `_advance` and, if it can draw, `render`.
+    """
+
+    def __init__(self, spec: EnvSpec, options: BatchOptions) -> None:
+        self.spec = spec
+        self.copies = options.copies
+        self.everyone = np.arange(self.copies)
+        self._episode_limit = options.episode_limit
+        self._lengths = np.zeros(self.copies, np.int64)
+        self._alive = np.zeros((self.copies, len(spec.agents)), bool)
+        self._episode_seeds = Streams(self.copies)
+        self.seed(options.seed)
+
+    @abstractmethod
+    def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Sight:
+        """Start an episode in each of `copies`."""
+
+    @abstractmethod
+    def _advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
+        """Step each of `copies` once. The arrays returned must be the caller's to keep."""
+
+    def render(self, copy: int = 0) -> np.ndarray | None:
+        """One copy as a [height, width, 3] uint8 picture, or None if the environment cannot draw."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the environment holds."""
+
+    def seed(self, seed: int) -> None:
+        """Give each copy its own sequence of episode seeds."""
+        self._episode_seeds.seed(
+            self.everyone, np.array([derive_seed(seed, copy) for copy in range(self.copies)])
+        )
+
+    def begin(self, copies: np.ndarray) -> Sight:
+        seeds = (self._episode_seeds.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)
+        sight = self._begin(copies, seeds)
+        self._lengths[copies] = 0
+        self._alive[copies] = sight.alive
+        self._require_finite(copies, sight)
+        if not sight.alive.any(1).all():
+            raise UsageError("The environment has no agents after a reset. Set self.agents in reset().")
+        return sight
+
+    def advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
+        """Step `copies` with flat actions [copy, agent, action]. A copy that ends waits for `begin`."""
+        outcome = self._advance(copies, actions)
+        acted = self._alive[copies]
+        self._lengths[copies] += 1
+        if self._episode_limit is not None:
+            too_long = self._lengths[copies] >= self._episode_limit
+            if too_long.any():
+                outcome.truncated[too_long] = True
+                outcome.sight.alive[too_long] = False
+        outcome.rewards = np.where(acted, outcome.rewards, 0).astype(np.float32, copy=False)
+        outcome.terminated = outcome.terminated & acted
+        outcome.truncated = outcome.truncated & acted & ~outcome.terminated
+        self._alive[copies] = outcome.sight.alive
+        self._require_finite(copies, outcome.sight, reward=outcome.rewards)
+        return outcome
+
+    def reset(self) -> Step:
+        """Start a new episode in every copy."""
+        sight = self.begin(self.everyone)
+        nobody = np.zeros_like(sight.alive)
+        return _step(sight, Outcome(sight, nobody.astype(np.float32), nobody, nobody.copy()))
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Step every copy with flat actions [copy, agent, action], and reset those that end."""
+        outcome = self.advance(self.everyone, self.checked(actions))
+        sight, ended = outcome.sight.copy(), np.flatnonzero(outcome.ended)
+        if len(ended):
+            sight[ended] = self.begin(ended)
+        return _step(sight, outcome)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+    def checked(self, actions: np.ndarray) -> np.ndarray:
+        """A user's actions, once they are known to fit. Box values out of bounds are clipped later."""
+        layout, actions = self.spec.layout, np.asarray(actions, np.float32)
+        shape = (*self._alive.shape, layout.flat_width)
+        if not self._alive.any():
+            raise UsageError("Call reset() before step().")
+        if actions.shape != shape:
+            raise UsageError(
+                f"Actions must have the shape [copy, agent, action] = {shape}, not {actions.shape}."
+            )
+        wrong = ~np.isfinite(actions)
+        if layout.heads:
+            wrong |= layout.is_discrete & (actions != np.rint(actions).clip(layout.low, layout.high))
+        if wrong.any() and len(found := np.argwhere(wrong & self._alive[..., None])):
+            copy, agent, _ = found[0]
+            raise UsageError(
+                f"The action {actions[copy, agent].tolist()} of {self.spec.agents[agent]} in copy {copy} "
+                f"is not in {self.spec.action_spaces[agent]}."
+            )
+        return actions
+
+    def _require_finite(self, copies: np.ndarray, sight: Sight, **more: np.ndarray) -> None:
+        arrays = {
+            "observation": sight.observations,
+            "position": sight.positions,
+            "state": sight.state,
+            **more,
+        }
+        for name, values in arrays.items():
+            if values.size and not np.isfinite(values).all():
+                where = tuple(np.argwhere(~np.isfinite(values))[0])
+                whose = "" if name == "state" else f" of {self.spec.agents[where[1]]}"
+                raise RunError(
+                    f"The environment gave {values[where]} in the {name}{whose}, "
+                    f"on step {self._lengths[copies[where[0]]]} of an episode."
+                )
+
+
+def _step(sight: Sight, outcome: Outcome) -> Step:
+    return Step(
+        observations=sight.observations,
+        rewards=outcome.rewards,
+        terminated=outcome.terminated,
+        truncated=outcome.truncated,
+        final_observations=outcome.sight.observations,
+        ended=outcome.ended,
+        alive=sight.alive,
+        action_masks=sight.masks,
+    )

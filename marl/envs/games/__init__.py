@@ -1,0 +1,1 @@
+"""Small games whose best score is known."""

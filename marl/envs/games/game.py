@@ -1,0 +1,109 @@
+"""What the small games share: identical agents, fixed-length episodes and a look."""
+
+from abc import abstractmethod
+
+import numpy as np
+from gymnasium import spaces
+from PIL import Image, ImageDraw, ImageFont
+
+from marl.envs.batched import BatchedEnv, BatchOptions, Outcome
+from marl.envs.spec import EnvSpec, Sight
+from marl.envs.streams import Streams
+from marl.errors import UsageError
+
+WIDTH, ROW_HEIGHT, LEFT, RIGHT = 400, 40, 90, 370
+INK, FAINT, GOOD, BAD = "#22303c", "#c9d1d9", "#2e9e5b", "#d9534f"
+COLOURS = ["#3274d9", "#e8833a", "#8f5bd7", "#19a7a7", "#c2477f"]
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+class Game(BatchedEnv):
+    """Each copy hides one number per agent, `secrets`. Every agent observes one number."""
+
+    ends_by_termination = False  # otherwise the end is a time limit, which agents cannot see coming
+
+    def __init__(
+        self, options: BatchOptions, agents: int, action: spaces.Space, length: int, topology: str = "full"
+    ) -> None:
+        seen = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+        spec = EnvSpec.of(
+            {f"agent_{index}": (seen, action) for index in range(agents)},
+            position_size=int(options.positions),
+            state_size=agents if options.state else 0,
+            topology=topology,
+            fps=2,
+        )
+        super().__init__(spec, options)
+        self.agent_count, self.length = agents, whole_number("max_cycles", length, 1)
+        self.random = Streams(self.copies)
+        self.secrets = np.zeros((self.copies, agents), np.float32)
+        self._last_step = np.zeros((self.copies, 3, agents), np.float32)  # secrets, actions, rewards
+
+    @abstractmethod
+    def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
+        """The secrets for the coming step: [copy, agent]."""
+
+    @abstractmethod
+    def observe(self, secrets: np.ndarray) -> np.ndarray:
+        """[copy, agent]"""
+
+    @abstractmethod
+    def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """[copy, agent]"""
+
+    @abstractmethod
+    def draw_agent(
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+    ) -> None:
+        """Draw one agent's last move on the row at height `y`."""
+
+    def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Sight:
+        self.random.seed(copies, seeds)
+        self.secrets[copies] = self.deal(copies, new_episode=True)
+        return self._sight(copies)
+
+    def _advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
+        layout, secrets = self.spec.layout, self.secrets[copies]
+        moves = actions.clip(layout.low, layout.high)[..., 0]
+        rewards = self.pay(secrets, moves)
+        self._last_step[copies] = np.stack([secrets, moves, rewards], 1)
+        self.secrets[copies] = self.deal(copies, new_episode=False)
+        sight = self._sight(copies)
+        over = sight.alive & (self._lengths[copies, None] + 1 >= self.length)
+        sight.alive &= ~over
+        return Outcome(sight, rewards, terminated=over & self.ends_by_termination, truncated=over)
+
+    def _sight(self, copies: np.ndarray) -> Sight:
+        sight, secrets = self.spec.blank(len(copies)), self.secrets[copies]
+        sight.observations[..., 0] = self.observe(secrets)
+        sight.alive[:] = sight.masks[:] = True
+        sight.positions[:] = np.arange(self.agent_count)[:, None]
+        sight.state[:] = secrets[:, : self.spec.state_size]
+        return sight
+
+    def render(self, copy: int = 0) -> np.ndarray:
+        picture = Image.new("RGB", (WIDTH, ROW_HEIGHT * (self.agent_count + 1) + 10), "white")
+        pen = ImageDraw.Draw(picture)
+        pen.font = ImageFont.load_default(13)
+        step, (secrets, actions, rewards) = self._lengths[copy], self._last_step[copy]
+        title = f"{type(self).__name__.lower()}   step {step} of {self.length}"
+        pen.text((10, 10), f"{title}   mean reward {rewards.mean():.3f}" if step else title, INK)
+        for agent, name in enumerate(self.spec.agents):
+            y = ROW_HEIGHT * (agent + 1) + 20
+            pen.text((10, y), name, COLOURS[agent % len(COLOURS)], anchor="lm")
+            if step:
+                self.draw_agent(pen, y, agent, secrets, float(actions[agent]))
+        return np.asarray(picture)
+
+
+def draw_buttons(pen: ImageDraw.ImageDraw, y: int, labels: list[str], pressed: int, good: bool) -> None:
+    width = (RIGHT - LEFT) / len(labels)
+    for index, label in enumerate(labels):
+        x, fill = LEFT + index * width, (GOOD if good else BAD) if index == pressed else None
+        pen.rounded_rectangle((x + 3, y - 13, x + width - 3, y + 13), 6, fill, FAINT)
+        pen.text((x + width / 2, y), label, "white" if fill else INK, anchor="mm")

@@ -1,0 +1,45 @@
+"""Levers: strangers must each pull a different lever."""
+
+import numpy as np
+from gymnasium import spaces
+from PIL import ImageDraw
+
+from marl.envs.batched import BatchOptions
+from marl.envs.games.game import Game, draw_buttons
+
+AGENTS, IDS = 5, 500
+
+
+class Levers(Game):
+    """Five agents drawn from 500 ids each see their id, as a number, and pull one of five levers.
+
+    All get the share of distinct levers. Silent, the best is 1 - C(400, 5) / C(500, 5) = 0.674.
+    """
+
+    ends_by_termination = True
+
+    def __init__(self, options: BatchOptions) -> None:
+        super().__init__(options, AGENTS, spaces.Discrete(AGENTS), length=1)
+
+    def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
+        if not new_episode:
+            return self.secrets[copies]
+        # Without replacement: each draw picks among the ids left, then steps over those already taken.
+        ids = (self.random.uniform(copies, AGENTS) * (IDS - np.arange(AGENTS))).astype(int)
+        for agent in range(1, AGENTS):
+            for taken in np.sort(ids[:, :agent], axis=1).T:
+                ids[:, agent] += ids[:, agent] >= taken
+        return ids
+
+    def observe(self, secrets: np.ndarray) -> np.ndarray:
+        return secrets
+
+    def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        pulled = (actions[..., None] == np.arange(AGENTS)).any(1)  # [copy, lever]
+        return pulled.mean(1, keepdims=True).repeat(AGENTS, 1)
+
+    def draw_agent(
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+    ) -> None:
+        labels = [f"id {secrets[agent]:.0f}" if lever == action else "" for lever in range(AGENTS)]
+        draw_buttons(pen, y, labels, int(action), good=True)

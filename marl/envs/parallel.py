@@ -1,0 +1,84 @@
+"""One copy of a built-in environment as an ordinary PettingZoo environment."""
+
+import secrets
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from marl.envs.actions import to_flat
+from marl.envs.batched import BatchedEnv
+from marl.envs.spec import Sight
+from marl.errors import UsageError
+
+
+class SingleCopy(ParallelEnv):
+    def __init__(self, name: str, batch: BatchedEnv, render_mode: str | None) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise UsageError(f'{name} supports render_mode="rgb_array", not {render_mode!r}.')
+        self.batch, spec = batch, batch.spec
+        self.metadata = {
+            "name": name,
+            "render_modes": ["rgb_array"],
+            "render_fps": spec.fps,
+            "topology": spec.topology,
+            "is_parallelizable": True,
+        }
+        self.render_mode = render_mode
+        self.possible_agents = list(spec.agents)
+        self.agents = []
+        self.state_space = spaces.Box(-np.inf, np.inf, (spec.state_size,), np.float32)
+        self._sight = spec.blank(1)
+        batch.seed(secrets.randbits(63))  # until reset() is given a seed
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.batch.spec.observation_spaces[self.batch.spec.index(agent)]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.batch.spec.action_spaces[self.batch.spec.index(agent)]
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
+        if seed is not None:
+            self.batch.seed(seed)
+        self._see(self.batch.begin(self.batch.everyone))
+        return self._by_agent(self._sight.observations, self.agents), self._infos(self.agents)
+
+    def step(self, actions: dict) -> tuple[dict, dict, dict, dict, dict]:
+        spec, acted = self.batch.spec, self.agents
+        flat = np.zeros((1, len(spec.agents), spec.layout.flat_width), np.float32)
+        for agent in acted:
+            if agent not in actions:
+                raise UsageError(f"step() got no action for {agent}.")
+            flat[0, spec.index(agent)] = to_flat(self.action_space(agent), actions[agent])
+        outcome = self.batch.advance(self.batch.everyone, self.batch.checked(flat))
+        self._see(outcome.sight)
+        return (
+            self._by_agent(outcome.sight.observations, acted),
+            self._by_agent(outcome.rewards.tolist(), acted),
+            self._by_agent(outcome.terminated.tolist(), acted),
+            self._by_agent(outcome.truncated.tolist(), acted),
+            self._infos(acted),
+        )
+
+    def state(self) -> np.ndarray:
+        return self._sight.state[0]
+
+    def render(self) -> np.ndarray | None:
+        return self.batch.render() if self.render_mode else None
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _see(self, sight: Sight) -> None:
+        self._sight = sight
+        self.agents = [
+            agent for agent, alive in zip(self.possible_agents, sight.alive[0], strict=True) if alive
+        ]
+
+    def _by_agent(self, values: Any, agents: list[str]) -> dict[str, Any]:
+        return {agent: values[0][self.batch.spec.index(agent)] for agent in agents}
+
+    def _infos(self, agents: list[str]) -> dict[str, dict]:
+        positions = self._by_agent(self._sight.positions.tolist(), agents)
+        return {agent: {"position": position} for agent, position in positions.items()}

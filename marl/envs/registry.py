@@ -1,0 +1,148 @@
+"""From an ENV string or a factory to a batch of environments."""
+
+import functools
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import gymnasium
+import pettingzoo
+
+from marl import references
+from marl.envs.adapter import TURN_BASED, Adapter
+from marl.envs.batched import BatchedEnv, BatchOptions
+from marl.envs.parallel import SingleCopy
+from marl.errors import UsageError, did_you_mean, in_one_line
+
+EnvSource: TypeAlias = str | Callable[..., Any]
+
+# Written as batches. Each class takes BatchOptions, then the environment's keyword arguments.
+GAMES = {
+    "marl/rendezvous-v0": "marl.envs.games.guessing:Rendezvous",
+    "marl/relay-v0": "marl.envs.games.guessing:Relay",
+    "marl/levers-v0": "marl.envs.games.levers:Levers",
+    "marl/recall-v0": "marl.envs.games.recall:Recall",
+}
+BATCHED = GAMES
+PARALLEL = {"marl/bipedal-legs-v0": "marl.envs.legs:bipedal_legs"}
+DESCRIPTIONS = {
+    "marl/rendezvous-v0": "two agents each see a number, and both must say the mean",
+    "marl/relay-v0": "only the first agent on a line sees the target, and all must say it",
+    "marl/levers-v0": "five strangers must each pull a different lever",
+    "marl/recall-v0": "only an agent's own past reward tells it which arm pays",
+    "marl/bipedal-legs-v0": "BipedalWalker-v3 with an agent for each leg",
+}
+
+
+def make_batched(
+    env: EnvSource,
+    copies: int = 1,
+    seed: int = 0,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    draw: bool = False,
+) -> BatchedEnv:
+    """`copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
+    for name, value, least in (("copies", copies, 1), ("seed", seed, 0)):
+        if not hasattr(value, "__index__") or value < least:
+            raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return build(env, env_kwargs or {}, BatchOptions(copies, seed, draw=draw))
+
+
+def build(env: EnvSource, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
+    if isinstance(env, str) and env in BATCHED:
+        return _build_builtin(env, kwargs, options)
+    factory = _factory(env)
+
+    def make() -> Any:
+        if options.draw and "render_mode" not in kwargs and _accepts(factory, "render_mode"):
+            try:
+                return factory(**kwargs, render_mode="rgb_array")
+            except Exception:  # it cannot draw, or it fails again below and says why
+                pass
+        try:
+            return factory(**kwargs)
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error.__cause__, ImportError) else None
+            problem = in_one_line(error) if cause is None else f"{error} ({cause})"
+            raise UsageError(f"Cannot make {references.describe(env)}: {problem}") from error
+
+    return Adapter(make, options)
+
+
+def register_builtins() -> None:
+    """Make `pettingzoo.make("parallel", "marl/...")` work."""
+    entry_points = {name: functools.partial(_single_copy, name) for name in BATCHED} | PARALLEL
+    for name, entry_point in entry_points.items():
+        if name not in pettingzoo.parallel_registry:
+            pettingzoo.register("parallel", name, entry_point)
+
+
+def _single_copy(name: str, render_mode: str | None = None, **kwargs: Any) -> SingleCopy:
+    options = BatchOptions(draw=render_mode is not None, positions=True, state=True)
+    return SingleCopy(name, _build_builtin(name, kwargs, options), render_mode)
+
+
+def _build_builtin(name: str, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
+    make = references.load(BATCHED[name])
+    supported = list(inspect.signature(make).parameters)[1:]
+    for key in kwargs:
+        if key not in supported:
+            hint = did_you_mean(key, supported) or f" It takes {', '.join(supported) or 'none'}."
+            raise UsageError(f"{name} does not support the argument {key}.{hint}")
+    return make(options, **kwargs)
+
+
+def _accepts(factory: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(factory).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _factory(env: EnvSource) -> Callable[..., Any]:
+    if callable(env):
+        return env
+    if not isinstance(env, str):
+        raise UsageError(f"env must be an id or a function that makes one, not a {type(env).__name__}.")
+    if ":" in env:
+        return references.load(env)
+    if env.startswith("mpe/"):
+        _import_mpe()
+    if env in pettingzoo.parallel_registry:
+        return functools.partial(pettingzoo.make, "parallel", env)
+    if env in pettingzoo.aec_registry:
+        raise UsageError(f"{env} {TURN_BASED}")
+    if env in gymnasium.registry:
+        return functools.partial(gymnasium.make, env, disable_env_checker=True)
+    raise UsageError(f"Unknown environment {env}.{_suggestion(env)}")
+
+
+def _import_mpe() -> None:
+    """Importing mpe2 registers its ids."""
+    if importlib.util.find_spec("mpe2") is None:
+        raise UsageError("The mpe/... environments need a package: pip install mpe2")
+    importlib.import_module("mpe2")
+
+
+def _suggestion(env: str) -> str:
+    if env.endswith(".py"):
+        return f" Name the function that makes it: {env}:make_env"
+    if "simple" in env or "mpe" in env:
+        _import_mpe()
+    known = [*pettingzoo.parallel_registry, *gymnasium.registry]
+
+    def bare(name: str) -> str:  # pettingzoo.sisl.multiwalker_v9 -> multiwalker
+        return re.sub(r"[-_]v\d+$", "", re.split(r"[./]", name)[-1]).lower()
+
+    # Tutorials still use spellings and versions that are gone. Those never meant one of our own.
+    renamed = [name for name in known if bare(name) == bare(env)]
+    renamed.sort(key=lambda name: name.startswith("marl/") != env.startswith("marl/"))
+    if renamed:
+        return f" Did you mean {renamed[0]}?"
+    return did_you_mean(env, known) or " `marl envs` lists some."

@@ -1,0 +1,73 @@
+"""Gymnasium spaces as plain data, so that they can be compared, saved and rebuilt with no environment."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.errors import UsageError
+
+Description: TypeAlias = dict[str, Any]
+
+_NO_REAL_BOUND = 1e30  # some environments spell infinity as the largest float
+
+
+def describe(space: spaces.Space, agent: str, *, is_action: bool) -> Description:
+    """`space` as JSON data. Only an action keeps its bounds: observations are normalised instead."""
+    if isinstance(space, spaces.Box):
+        box: Description = {"type": "Box", "shape": list(space.shape)}
+        return box | _action_bounds(space, agent) if is_action else box
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **sizes, "dtype": str(space.dtype)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": list(space.shape)}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [describe(part, agent, is_action=is_action) for part in space]}
+    if isinstance(space, spaces.Dict):
+        keys = sorted(space.spaces, key=str)  # equal Dict spaces can list their keys in different orders
+        parts = [describe(space[key], agent, is_action=is_action) for key in keys]
+        return {"type": "Dict", "keys": keys, "parts": parts}
+    raise UsageError(
+        f"The {'action' if is_action else 'observation'} space of {agent} holds a {type(space).__name__}, "
+        "which is not supported. Express it with Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+    )
+
+
+def _action_bounds(space: spaces.Box, agent: str) -> Description:
+    bounds = np.abs(np.array([space.low, space.high], np.float64))
+    if not space.is_bounded() or (bounds >= _NO_REAL_BOUND).any():
+        raise UsageError(f"The actions of {agent} are unbounded. Give its Box a finite low and high.")
+    return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": str(space.dtype)}
+
+
+def rebuild(description: Description) -> spaces.Space:
+    """The space that `describe` described."""
+    match description:
+        case {"type": "Box", "low": low, "high": high, "dtype": dtype}:
+            return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
+        case {"type": "Box", "shape": shape}:
+            return spaces.Box(-np.inf, np.inf, tuple(shape), np.float32)
+        case {"type": "Discrete", "n": n, "start": start}:
+            return spaces.Discrete(n, start=start)
+        case {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}:
+            return spaces.MultiDiscrete(nvec, dtype=dtype, start=start)
+        case {"type": "MultiBinary", "shape": shape}:
+            return spaces.MultiBinary(shape)
+        case {"type": "Tuple", "parts": parts}:
+            return spaces.Tuple(map(rebuild, parts))
+        case {"type": "Dict", "keys": keys, "parts": parts}:
+            return spaces.Dict(list(zip(keys, map(rebuild, parts), strict=True)))
+    raise UsageError(f"Not a description of a space: {description}")
+
+
+def leaves(space: spaces.Space) -> Iterator[spaces.Space]:
+    """The simple spaces inside `space`, in the order in which they are flattened."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from leaves(part)
+    else:
+        yield space

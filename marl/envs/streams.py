@@ -1,0 +1,46 @@
+"""Random streams, one per copy, that advance together in one array operation (SplitMix64)."""
+
+from enum import IntEnum
+
+import numpy as np
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def scramble(counter: np.ndarray) -> np.ndarray:
+    """64 random bits from each uint64 of `counter`."""
+    bits = (counter ^ (counter >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+class Streams:
+    """What a copy draws depends on its own seed alone, never on how many copies there are."""
+
+    def __init__(self, copies: int) -> None:
+        self.counters = np.zeros(copies, np.uint64)
+
+    def seed(self, copies: np.ndarray, seeds: np.ndarray) -> None:
+        self.counters[copies] = scramble(seeds.astype(np.uint64) + GOLDEN)
+
+    def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
+        """[copy, count] in [0, 1)."""
+        counters = self.counters[copies, None] + GOLDEN * np.arange(1, count + 1, dtype=np.uint64)
+        self.counters[copies] = counters[:, -1]
+        return (scramble(counters) >> np.uint64(11)) * 2.0**-53
+
+
+class Purpose(IntEnum):
+    """A key for `derive_seed`, so that no two parts of a run share their random numbers."""
+
+    WEIGHTS = 0
+    COPIES = 1
+    ACTING = 2
+    LEARNING = 3
+    EVALUATION = 4
+    FINAL_SCORE = 5
+
+
+def derive_seed(*keys: int) -> int:
+    """One seed from several; different keys give unrelated seeds."""
+    return int(np.random.SeedSequence([len(keys), *keys]).generate_state(1, np.uint64)[0] >> np.uint64(1))

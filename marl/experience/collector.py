@@ -1,0 +1,102 @@
+"""The loop that plays a batch of copies. Training, workers and evaluation all use it."""
+
+import numpy as np
+
+from marl.envs.batched import BatchedEnv, Outcome
+from marl.errors import RunError
+from marl.experience.behaviours import Greedy
+from marl.experience.rollout import Episodes, Moves, Rollout
+from marl.experience.scorekeeper import Scorekeeper
+from marl.negotiation.history import View, empty_history, remember
+
+
+class Collector:
+    def __init__(self, env: BatchedEnv, behaviour: Greedy, scores: Scorekeeper, first_lane: int = 0) -> None:
+        self.env, self.behaviour, self.scores = env, behaviour, scores
+        self._policy, self._first_lane = behaviour.policy, first_lane
+        self._view = self._begin(env.everyone)
+
+    def collect(self, steps: int, whole_episodes: bool, at_random: bool = False) -> Rollout:
+        """Take at least `steps` steps. With `whole_episodes`, each copy then plays its episode out."""
+        playing, taken = self.env.everyone, 0
+        moves, sequels, episodes = [], [], [self.scores.finish(playing[:0])]
+        while len(playing):
+            move, sequel, length = self._move(playing, at_random)
+            taken += length
+            stopping = (move.ended | (not whole_episodes)) & (taken >= steps)
+            move.cut |= stopping
+            moves.append(move)
+            sequels.append(sequel[move.cut])
+            self._view[playing] = sequel
+            if move.ended.any():
+                ended = playing[move.ended]
+                episodes.append(self.scores.finish(ended))
+                self._view[ended] = self._begin(ended)
+            playing = playing[~stopping]
+
+        by_time = Moves.concatenate(moves)
+        return Rollout(
+            by_time[np.argsort(by_time.lanes, kind="stable")],
+            View.concatenate(sequels)[np.argsort(by_time.lanes[by_time.cut], kind="stable")],
+            Episodes.concatenate(episodes),
+            taken,
+        )
+
+    def play_out(self) -> Episodes:
+        """Finish the episode in each copy, keeping only the scores. The collector is then spent."""
+        playing = self.env.everyone
+        while len(playing):
+            move, self._view[playing], _ = self._move(playing, at_random=False)
+            playing = playing[~move.ended]
+        return self.scores.finish(self.env.everyone)
+
+    def _begin(self, copies: np.ndarray) -> View:
+        sight = self.env.begin(copies)
+        self.behaviour.restart(copies)
+        self.scores.start(copies)
+        return View.of(sight, empty_history(self.env.spec, len(copies), self._policy.config.history))
+
+    def _move(self, copies: np.ndarray, at_random: bool) -> tuple[Moves, View, int]:
+        """One decision in each of `copies`, the view that it led to, and the steps that it took."""
+        view = self._view[copies]
+        choice = self.behaviour.choose(view, copies, at_random)
+        if not np.isfinite(choice.commits).all():
+            raise RunError("The policy proposed a NaN or an infinity. Try a lower --policy-lr.")
+        actions = choice.actions(view.alive)
+        outcome, steps = self._hold(copies, actions, view.alive)
+        shares = self._policy.roster.split(outcome.rewards, view.alive)
+        ended = outcome.ended
+        move = Moves(
+            lanes=copies + self._first_lane,
+            views=view,
+            choices=choice,
+            actions=actions,
+            rewards=shares,
+            raw_rewards=outcome.rewards,
+            terminated=outcome.terminated,
+            truncated=outcome.truncated,
+            ended=ended,
+            cut=ended | outcome.truncated.any(1),
+        )
+        return move, View.of(outcome.sight, remember(view, actions, shares)), steps
+
+    def _hold(self, copies: np.ndarray, actions: np.ndarray, acted: np.ndarray) -> tuple[Outcome, int]:
+        """Action repeat. A copy decides again early when agents come or go, or a mask forbids its action."""
+        layout = self.env.spec.layout
+        flat = layout.to_flat(actions)
+        total, steps = self._advance(copies, flat, acted), len(copies)
+        for _ in range(self._policy.config.action_repeat - 1):
+            changed = (total.sight.alive != acted) | layout.forbids(total.sight.masks, actions)
+            rows = np.flatnonzero(~changed.any(1))
+            if not len(rows):
+                break
+            outcome = self._advance(copies[rows], flat[rows], acted[rows])
+            outcome.rewards += total.rewards[rows]
+            total[rows] = outcome
+            steps += len(rows)
+        return total, steps
+
+    def _advance(self, copies: np.ndarray, flat: np.ndarray, acted: np.ndarray) -> Outcome:
+        outcome = self.env.advance(copies, flat)
+        self.scores.count(copies, acted, outcome.rewards)
+        return outcome

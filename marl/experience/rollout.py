@@ -1,0 +1,67 @@
+"""What a collector hands back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.arrays import Array, Arrays
+from marl.negotiation.exchange import Draws
+from marl.negotiation.history import View
+
+
+@dataclass
+class Choice(Arrays):
+    samples: Array  # [row, agent, action], encoded, before clipping
+    commits: Array  # [row, agent, action]: the proposals that the samples were drawn around
+    draws: Draws
+
+    def actions(self, alive: np.ndarray) -> np.ndarray:
+        """What is executed."""
+        return self.samples.clip(-1, 1) * alive[..., None]
+
+
+@dataclass
+class Moves(Arrays):
+    """One row per decision. The rows of one copy are together and in order."""
+
+    lanes: Array  # [row]: which copy, numbered across workers and environments
+    views: View
+    choices: Choice
+    actions: Array  # [row, agent, action], encoded, as executed; zero for an absent agent
+    rewards: Array  # [row, agent]: each agent's share, before any shaping
+    raw_rewards: Array  # [row, agent]: as the environment paid them
+    terminated: Array  # [row, agent]
+    truncated: Array  # [row, agent]
+    ended: Array  # [row]: the episode is over
+    cut: Array  # [row]: the next row cannot stand for what followed, so Rollout.sequels has it
+
+
+@dataclass
+class Episodes(Arrays):
+    returns: np.ndarray  # [episode, agent]: raw
+    present: np.ndarray  # [episode, agent]: the agent took part
+    lengths: np.ndarray  # [episode], in environment steps
+    clips: np.ndarray  # [episode] of Clip, or None where not recorded
+
+    @property
+    def mean_returns(self) -> np.ndarray:
+        """[episode]: the mean over the agents that took part."""
+        return self.returns.sum(1) / self.present.sum(1)
+
+
+@dataclass
+class Rollout:
+    moves: Moves
+    sequels: View  # what followed each cut row: at an episode's end, a truncation or a fragment's end
+    episodes: Episodes  # those that finished
+    steps: int  # environment steps, repeats included
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        return cls(
+            Moves.concatenate([part.moves for part in parts]),
+            View.concatenate([part.sequels for part in parts]),
+            Episodes.concatenate([part.episodes for part in parts]),
+            sum(part.steps for part in parts),
+        )

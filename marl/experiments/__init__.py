@@ -1,0 +1,1 @@
+"""Ready-made runs: each is a preset and a main()."""

@@ -1,0 +1,1 @@
+"""The team policy: propose, hear the neighbours, revise, commit."""

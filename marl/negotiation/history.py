@@ -1,0 +1,40 @@
+"""What a team decides from: what it sees now, and what each agent remembers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.arrays import Array
+from marl.envs.spec import EnvSpec, Sight
+
+
+@dataclass
+class View(Sight):
+    # [copy, agent, depth, entry], newest first. An entry is (observation, action, reward, 1), or all zeros.
+    history: Array
+
+    @classmethod
+    def of(cls, sight: Sight, history: Array) -> "View":
+        return cls(**{**vars(sight), "history": history})
+
+
+def empty_history(spec: EnvSpec, copies: int, depth: int) -> np.ndarray:
+    entry = spec.observation_size + spec.layout.width + 2
+    return np.zeros((copies, len(spec.agents), depth, entry), np.float32)
+
+
+def entries(
+    observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray, kept: np.ndarray
+) -> np.ndarray:
+    """[..., agent, entry] from encoded actions and each agent's share of the reward."""
+    kept = kept[..., None]
+    return np.concatenate([observations, actions, rewards[..., None], kept], -1, dtype=np.float32) * kept
+
+
+def remember(view: View, actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """The histories after a step taken from `view`. That of an agent which did not act is empty."""
+    history = np.empty_like(view.history)
+    if history.size:
+        history[:, :, 0] = entries(view.observations, actions, rewards, view.alive)
+        history[:, :, 1:] = view.history[:, :, :-1] * view.alive[..., None, None]
+    return history

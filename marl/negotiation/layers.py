@@ -1,0 +1,107 @@
+"""Layers that hold weights for every group of agents, and apply them all in one product."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from marl import references
+from marl.errors import UsageError, in_one_line
+from marl.negotiation.roster import Roster
+
+RELU_GAIN = 2**0.5
+
+
+class GroupLinear(nn.Module):
+    """Maps [copy, row, ..., inputs] to [copy, row, ..., outputs]. A row is an agent, or a whole group."""
+
+    group_of: Tensor
+
+    def __init__(self, roster: Roster, inputs: int, outputs: int, gain: float | Tensor = RELU_GAIN) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(roster.groups, inputs, outputs) * gain / inputs**0.5)
+        self.bias = nn.Parameter(torch.zeros(roster.groups, outputs))
+        self.register_buffer("group_of", torch.as_tensor(roster.group_of), persistent=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if len(weight) == 1:
+            flat = torch.addmm(bias, inputs.flatten(0, -2), weight.squeeze(0))
+            return flat.unflatten(0, inputs.shape[:-1])
+        if inputs.shape[1] != len(weight):
+            weight, bias = weight.index_select(0, self.group_of), bias.index_select(0, self.group_of)
+        by_row = inputs.transpose(0, 1)
+        flat = torch.baddbmm(bias[:, None], by_row.flatten(1, -2), weight)
+        return flat.unflatten(1, by_row.shape[1:-1]).transpose(0, 1)
+
+
+class GroupMLP(nn.Module):
+    def __init__(
+        self, roster: Roster, sizes: list[int], last_gain: float | Tensor, norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(
+            GroupLinear(roster, a, b) for a, b in zip(sizes, sizes[1:-1], strict=False)
+        )
+        self.last = GroupLinear(roster, sizes[-2], sizes[-1], last_gain)
+        self.norm = norm
+
+    def forward(self, values: Tensor) -> Tensor:
+        for layer in self.hidden:
+            values = layer(values)
+            if self.norm:
+                values = functional.layer_norm(values, values.shape[-1:])
+            values = values.relu()
+        return self.last(values)
+
+
+class PerGroup(nn.Module):
+    """The user's own module, made once for each group, so that no weights cross teams."""
+
+    def __init__(
+        self, roster: Roster, role: str, factory: str | Callable, arguments: tuple, outputs: int
+    ) -> None:
+        super().__init__()
+        make, self.role, self.outputs = references.load(factory), role, outputs
+        try:
+            self.members = nn.ModuleList([make(*arguments) for _ in range(roster.groups)])
+        except Exception as error:
+            raise UsageError(f"Cannot make a torch module from your {role}: {in_one_line(error)}") from error
+        self._agents = [np.flatnonzero(roster.group_of == group).tolist() for group in range(roster.groups)]
+        self._order = np.argsort(np.concatenate(self._agents)).tolist()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        by_group = inputs[0].shape[1] == len(self.members)
+        rows = [[group] for group in range(len(self.members))] if by_group else self._agents
+        parts = [
+            self._apply_one(member, [x[:, own] for x in inputs])
+            for member, own in zip(self.members, rows, strict=True)
+        ]
+        return torch.cat(parts, 1) if by_group else torch.cat(parts, 1)[:, self._order]
+
+    def _apply_one(self, member: Any, inputs: list[Tensor]) -> Tensor:
+        result, expected = member(*inputs), (*inputs[0].shape[:2], self.outputs)
+        if result.shape != expected:
+            raise UsageError(f"Your {self.role} returned the shape {tuple(result.shape)}, not {expected}.")
+        return result
+
+
+def group_of_each_weight(module: nn.Module) -> Tensor:
+    """The group that owns each number in `module.parameters()`, flattened."""
+    whole = {
+        id(parameter): group
+        for part in module.modules()
+        if isinstance(part, PerGroup)
+        for group, member in enumerate(part.members)
+        for parameter in member.parameters()
+    }
+    owners = [
+        torch.full((parameter.numel(),), whole[id(parameter)])
+        if id(parameter) in whole
+        else torch.arange(len(parameter)).repeat_interleave(parameter[0].numel())
+        for parameter in module.parameters()
+    ]
+    return torch.cat(owners)

@@ -1,0 +1,99 @@
+"""Names for the user's own code: `package.module:name` and `path/to/file.py:name`."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from marl.errors import UsageError, did_you_mean, in_one_line
+
+_being_imported: list[str] = []
+
+
+def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
+    """The function or class that `reference` names."""
+    if callable(reference):
+        return reference
+    where, _, name = reference.rpartition(":")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(
+            f"Cannot import {reference}. Name a top-level function as package.module:name or "
+            "path/to/file.py:name, or pass the function itself to marl.train."
+        )
+    module = _import(where)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        public = [key for key in vars(module) if not key.startswith("_")]
+        raise UsageError(f"{where} has nothing called {name}.{did_you_mean(name, public)}") from None
+    if not callable(found):
+        raise UsageError(f"{reference} is not a function or a class.")
+    return found
+
+
+def describe(thing: str | Callable[..., Any]) -> str:
+    """The reference to `thing`. That of a lambda or a nested function is readable, but `load` refuses it."""
+    if isinstance(thing, str):
+        return thing
+    module = getattr(thing, "__module__", None) or "unknown"
+    if module == "__main__":
+        module = getattr(sys.modules[module], "__file__", module)
+    return f"{module}:{getattr(thing, '__qualname__', f'<{type(thing).__name__}>')}"
+
+
+def refuse_training_on_import() -> None:
+    """Stop a file that names itself as its environment from starting runs without end."""
+    if _being_imported:
+        raise UsageError(
+            f"{_being_imported[-1]} starts training as soon as it is imported. "
+            'Put its call to marl.train under `if __name__ == "__main__":`.'
+        )
+
+
+@contextlib.contextmanager
+def importing(what: str) -> Iterator[None]:
+    _being_imported.append(what)
+    try:
+        yield
+    finally:
+        _being_imported.pop()
+
+
+def _import(where: str) -> ModuleType:
+    if "" not in sys.path:  # the `marl` command should find what `python -m marl` finds
+        sys.path.append("")
+    try:
+        with importing(where):
+            return _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot import {where}: {in_one_line(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(
+            f"There is no file {path}.{did_you_mean(str(path), map(str, path.parent.glob('*.py')))}"
+        )
+    path = path.resolve()
+    # Keyed by content too, so that a notebook sees an edit.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        if str(path.parent) not in sys.path:  # as when the file is run, it may import its neighbours
+            sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,58 @@
+"""Claims a run folder, and writes files in it that are never seen half done."""
+
+import contextlib
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from marl.errors import UsageError
+
+CONTENTS = ("config.toml", "metrics.jsonl", "episodes.jsonl", "tensorboard", "checkpoints", "gifs")
+
+
+def require_unused(out: str) -> None:
+    folder = Path(out).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--out {out} is a file. Name a folder.")
+    if found := [name for name in CONTENTS if os.path.lexists(folder / name)]:
+        raise UsageError(f"{out} already holds a run ({found[0]}). Choose another --out.")
+
+
+def create(out: str | None, name: str, config_text: str) -> Path:
+    """Make the folder and its config.toml. Of two runs that want one folder, only one gets it."""
+    if out is not None:
+        candidates: Iterator[Path] = iter([Path(out).expanduser()])
+    else:
+        stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')}-{time.strftime('%Y%m%d-%H%M%S')}"
+        candidates = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+    for folder in candidates:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with (
+                contextlib.suppress(FileExistsError),
+                (folder / "config.toml").open("x", encoding="utf-8") as file,
+            ):
+                file.write(config_text)
+                return folder
+        except OSError as error:
+            raise UsageError(f"Cannot write the run folder {folder}: {error.strerror}.") from None
+    raise UsageError(f"{out} already holds a run. Choose another --out.")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on disk."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

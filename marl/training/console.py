@@ -1,0 +1,56 @@
+"""What a run says in the terminal."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Console:
+    """A progress bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet, self._said = quiet, set[str]()
+        self._bar: Progress | None = None
+        self._last_line = -float(SECONDS_BETWEEN_LINES)
+
+    def table(self, rows: Mapping[str, str]) -> None:
+        if not self._quiet:
+            width = max(map(len, rows))
+            print("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()), flush=True)
+
+    def notice(self, text: str) -> None:
+        """Said once, even when quiet."""
+        if text not in self._said:
+            self._said.add(text)
+            print(f"note: {text}", file=sys.stderr, flush=True)
+
+    def progress(self, done: float, steps: int, scores: Mapping[str, float]) -> None:
+        if self._quiet:
+            return
+        text = "  ".join([f"{steps:,} steps", *(f"{name} {score:.4g}" for name, score in scores.items())])
+        if sys.stdout.isatty():
+            if self._bar is None:
+                columns = (
+                    BarColumn(20),
+                    TaskProgressColumn(),
+                    TimeElapsedColumn(),
+                    TextColumn("{task.description}"),
+                )
+                self._bar = Progress(*columns, console=RichConsole(), refresh_per_second=2)
+                self._bar.add_task("", total=1)
+                self._bar.start()
+            self._bar.update(self._bar.task_ids[0], completed=done, description=text)
+        elif done >= 1 or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            print(f"{done:4.0%}  {text}", flush=True)
+
+    def end_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        if not self._quiet:
+            print()
