@@ -17,9 +17,7 @@ class Arrays:
         fields = {}
         for name, value in vars(self).items():
             matching = [getattr(other, name) for other in others]
-            fields[name] = (
-                value.map(function, *matching) if isinstance(value, Arrays) else function(value, *matching)
-            )
+            fields[name] = value.map(function, *matching) if isinstance(value, Arrays) else function(value, *matching)
         return type(self)(**fields)
 
     def __getitem__(self, rows: Any) -> Self:

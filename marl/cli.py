@@ -48,9 +48,7 @@ def _add_settings(parser: argparse.ArgumentParser, preset: Mapping[str, Any]) ->
             }
             if field.metadata["kind"] is SWITCH:
                 style = {"action": argparse.BooleanOptionalAction}
-            group.add_argument(
-                flag(field.name), help=field.metadata["help"] + _default(field, preset), **style
-            )
+            group.add_argument(flag(field.name), help=field.metadata["help"] + _default(field, preset), **style)
 
 
 def _default(field: dataclasses.Field, preset: Mapping[str, Any]) -> str:
@@ -71,9 +69,7 @@ def _train(given: Mapping[str, Any], preset: Mapping[str, Any], name: str | None
 def _list_envs() -> None:
     for name, description in DESCRIPTIONS.items():
         print(f"{name:<24}{description}")
-    print(
-        "\nAlso: PettingZoo ids (sisl/multiwalker-v10), Gymnasium ids (CartPole-v1), module:factory, file.py:factory"
-    )
+    print("\nAlso: PettingZoo ids (sisl/multiwalker-v10), Gymnasium ids (CartPole-v1), module:factory, file.py:factory")
 
 
 def _exit_status(work: Callable[[], None]) -> int:
@@ -107,9 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _exit_status(work)
 
 
-def run_preset(
-    name: str, about: str | None, preset: Mapping[str, Any], arguments: Sequence[str] | None
-) -> int:
+def run_preset(name: str, about: str | None, preset: Mapping[str, Any], arguments: Sequence[str] | None) -> int:
     """`marl train`, with other defaults."""
     parser = _Parser(prog=f"python -m marl.experiments.{name}", description=about)
     _add_settings(parser, preset)

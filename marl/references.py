@@ -79,9 +79,7 @@ def _import(where: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise UsageError(
-            f"There is no file {path}.{did_you_mean(str(path), map(str, path.parent.glob('*.py')))}"
-        )
+        raise UsageError(f"There is no file {path}.{did_you_mean(str(path), map(str, path.parent.glob('*.py')))}")
     path = path.resolve()
     # Keyed by content too, so that a notebook sees an edit.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"

@@ -21,9 +21,7 @@ def check_version(version: Any, path: str | os.PathLike) -> None:
     if type(version) is not int or version < 1:
         raise UsageError(f"{path} has no valid format_version: {version!r}.")
     if version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this marl reads {FORMAT_VERSION}. Upgrade marl."
-        )
+        raise UsageError(f"{path} has format version {version}, and this marl reads {FORMAT_VERSION}. Upgrade marl.")
 
 
 def read_toml(path: str | os.PathLike) -> dict[str, Any]:

@@ -81,9 +81,7 @@ def _text(value: Any) -> str:
 
 
 def _code(value: Any) -> Any:
-    return _require(
-        callable(value) or (isinstance(value, str) and ":" in value and "nearest:" not in value), value
-    )
+    return _require(callable(value) or (isinstance(value, str) and ":" in value and "nearest:" not in value), value)
 
 
 POSITIVE = number("a number above 0", lambda value: value > 0)

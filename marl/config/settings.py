@@ -150,7 +150,7 @@ class PPOConfig(LearnerConfig):
 # fmt: on
 
 SECTIONS = (RunConfig, PolicyConfig, LearnerConfig, DDPGConfig, PPOConfig)
-PPO_DEFAULTS = {"steps": 200_000, "max_grad_norm": 0.5}  # where PPO departs from the defaults above
+PPO_DEFAULTS: dict[str, Any] = {"steps": 200_000, "max_grad_norm": 0.5}  # where PPO departs from the defaults above
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,7 @@ class Adapter(BatchedEnv):
             for _ in range(options.copies):
                 self._envs.append(_as_parallel(make()))
             if len({id(getattr(env, "unwrapped", env)) for env in self._envs}) < options.copies:
-                raise UsageError(
-                    "The factory returned the same environment twice. Make a new one in each call."
-                )
+                raise UsageError("The factory returned the same environment twice. Make a new one in each call.")
             spec = _spec(self._envs[0], options)
         except BaseException:
             self.close()
@@ -160,9 +158,7 @@ def _spec(env: Any, options: BatchOptions) -> EnvSpec:
         try:
             spec = replace(spec, state_size=np.asarray(env.state(), np.float32).size)
         except Exception as error:
-            raise UsageError(
-                f"--use-state needs env.state() to return an array: {in_one_line(error)}"
-            ) from error
+            raise UsageError(f"--use-state needs env.state() to return an array: {in_one_line(error)}") from error
     return spec
 
 

@@ -84,9 +84,7 @@ class BatchedEnv(ABC):
 
     def seed(self, seed: int) -> None:
         """Give each copy its own sequence of episode seeds."""
-        self._episode_seeds.seed(
-            self.everyone, np.array([derive_seed(seed, copy) for copy in range(self.copies)])
-        )
+        self._episode_seeds.seed(self.everyone, np.array([derive_seed(seed, copy) for copy in range(self.copies)]))
 
     def begin(self, copies: np.ndarray) -> Sight:
         seeds = (self._episode_seeds.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)
@@ -142,9 +140,7 @@ class BatchedEnv(ABC):
         if not self._alive.any():
             raise UsageError("Call reset() before step().")
         if actions.shape != shape:
-            raise UsageError(
-                f"Actions must have the shape [copy, agent, action] = {shape}, not {actions.shape}."
-            )
+            raise UsageError(f"Actions must have the shape [copy, agent, action] = {shape}, not {actions.shape}.")
         wrong = ~np.isfinite(actions)
         if layout.heads:
             wrong |= layout.is_discrete & (actions != np.rint(actions).clip(layout.low, layout.high))

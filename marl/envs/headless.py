@@ -43,6 +43,6 @@ def release() -> None:
         else:
             os.environ[name] = value
     pygame = sys.modules.get("pygame")
-    if pygame is not None and _original["SDL_VIDEODRIVER"] != "dummy":
-        if pygame.display.get_init() and pygame.display.get_driver() == "dummy":
-            pygame.display.quit()
+    ours = _original["SDL_VIDEODRIVER"] != "dummy"
+    if ours and pygame is not None and pygame.display.get_init() and pygame.display.get_driver() == "dummy":
+        pygame.display.quit()

@@ -27,7 +27,7 @@ class SingleCopy(ParallelEnv):
         }
         self.render_mode = render_mode
         self.possible_agents = list(spec.agents)
-        self.agents = []
+        self.agents: list[str] = []
         self.state_space = spaces.Box(-np.inf, np.inf, (spec.state_size,), np.float32)
         self._sight = spec.blank(1)
         batch.seed(secrets.randbits(63))  # until reset() is given a seed
@@ -72,9 +72,7 @@ class SingleCopy(ParallelEnv):
 
     def _see(self, sight: Sight) -> None:
         self._sight = sight
-        self.agents = [
-            agent for agent, alive in zip(self.possible_agents, sight.alive[0], strict=True) if alive
-        ]
+        self.agents = [agent for agent, alive in zip(self.possible_agents, sight.alive[0], strict=True) if alive]
 
     def _by_agent(self, values: Any, agents: list[str]) -> dict[str, Any]:
         return {agent: values[0][self.batch.spec.index(agent)] for agent in agents}

@@ -98,9 +98,7 @@ class EnvSpec:
             np.zeros((copies, self.state_size), np.float32),
         )
 
-    def read(
-        self, sight: Sight, row: int, agents: Iterable[Any], observations: Mapping, infos: Mapping
-    ) -> None:
+    def read(self, sight: Sight, row: int, agents: Iterable[Any], observations: Mapping, infos: Mapping) -> None:
         """Fill one row of `sight`, whose `alive` is already set, from PettingZoo's dicts."""
         for agent in agents:
             index = self.index(agent)

@@ -19,7 +19,7 @@ class _Body(ParallelEnv):
         self.metadata = {"name": type(env.unwrapped).__name__, **env.metadata}
         self.render_mode = env.render_mode
         self.possible_agents = list(pairs)
-        self.agents = []
+        self.agents: list[str] = []
         self._pairs = pairs
 
     def _share(self, observation: Any) -> dict[str, Any]:
@@ -112,12 +112,8 @@ def split_body(
     seen_size, moved_size = env.observation_space.low.size, env.action_space.low.size
     owned = sorted(index for indices in actions.values() for index in indices)
     if owned != list(range(moved_size)):
-        raise UsageError(
-            f"actions must give each index from 0 to {moved_size - 1} to one agent, not {owned}."
-        )
+        raise UsageError(f"actions must give each index from 0 to {moved_size - 1} to one agent, not {owned}.")
     for agent, indices in observations.items():
         if not (len(indices) and len(actions[agent]) and all(0 <= index < seen_size for index in indices)):
             raise UsageError(f"{agent} needs an action, and observation indices from 0 to {seen_size - 1}.")
-    return _SplitBody(
-        env, {a: list(observations[a]) for a in actions}, {a: list(actions[a]) for a in actions}
-    )
+    return _SplitBody(env, {a: list(observations[a]) for a in actions}, {a: list(actions[a]) for a in actions})

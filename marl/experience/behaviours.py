@@ -61,9 +61,7 @@ class Exploring(Greedy):
     def _pick(self, commit: Tensor, view: View, copies: np.ndarray) -> Tensor:
         noise = self._memory * self._noise[copies] + (1 - self._memory**2) ** 0.5 * self._fresh(copies)
         self._noise[copies] = noise
-        return self.head.noisy(
-            commit, view.masks, like(commit, noise * self._levels[copies]), self._epsilon, self.rng
-        )
+        return self.head.noisy(commit, view.masks, like(commit, noise * self._levels[copies]), self._epsilon, self.rng)
 
     def restart(self, copies: np.ndarray) -> None:
         self._noise[copies] = self._fresh(copies)

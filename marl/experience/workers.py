@@ -48,9 +48,7 @@ class ProcessPool:
                 "Make what it needs inside the factory, or use --workers 0."
             ) from error
         self._processes: list[subprocess.Popen] = []
-        self._threads = ThreadPoolExecutor(
-            config.workers
-        )  # pipes have no timeouts, but waiting on threads does
+        self._threads = ThreadPoolExecutor(config.workers)  # pipes have no timeouts, but waiting on threads does
         self._idle = False
         try:
             for _ in jobs:
@@ -76,9 +74,7 @@ class ProcessPool:
 
     def _ask_all(self, requests: list[bytes], timeout: float) -> list[Any]:
         self._idle = False
-        answers = [
-            self._threads.submit(self._ask, worker, request) for worker, request in enumerate(requests)
-        ]
+        answers = [self._threads.submit(self._ask, worker, request) for worker, request in enumerate(requests)]
         done, late = wait(answers, timeout, FIRST_EXCEPTION)
         results = [answer.result() for answer in answers if answer in done]
         if late:

@@ -15,9 +15,7 @@ from marl.negotiation.team import TeamPolicy
 from marl.negotiation.topology import NOBODY, Fixed, Nearest
 
 
-def _network(
-    policy: TeamPolicy, config: LearnerConfig, inputs: int, outputs: int, judges_actions: bool
-) -> nn.Module:
+def _network(policy: TeamPolicy, config: LearnerConfig, inputs: int, outputs: int, judges_actions: bool) -> nn.Module:
     if config.critic is not None:
         return PerGroup(policy.roster, "critic", config.critic, (inputs, outputs), outputs)
     # Layer norm keeps Q bounded on actions that the data never held.
@@ -83,14 +81,10 @@ class CentralCritic(nn.Module):
     def __init__(self, policy: TeamPolicy, config: LearnerConfig, judges_actions: bool) -> None:
         super().__init__()
         roster, spec = policy.roster, policy.spec
-        inputs = (
-            len(spec.agents) * (policy.senses.size + judges_actions * spec.layout.width) + spec.state_size
-        )
+        inputs = len(spec.agents) * (policy.senses.size + judges_actions * spec.layout.width) + spec.state_size
         self.network = _network(policy, config, inputs, len(spec.agents), judges_actions)
         self.register_buffer("group_of", torch.as_tensor(roster.group_of), persistent=False)
-        self.register_buffer(
-            "owns", torch.as_tensor(roster.team_of_group[:, None] == roster.team_of), persistent=False
-        )
+        self.register_buffer("owns", torch.as_tensor(roster.team_of_group[:, None] == roster.team_of), persistent=False)
 
     def forward(self, features: Tensor, sight: Sight, actions: Tensor | None = None) -> Tensor:
         return self._values(features, sight, None if actions is None else actions[:, None], len(self.owns))
@@ -116,9 +110,7 @@ class CentralCritic(nn.Module):
         return values.gather(1, self.group_of.expand(len(values), 1, -1)).squeeze(1)
 
 
-def make_critic(
-    policy: TeamPolicy, config: LearnerConfig, centralised: bool, judges_actions: bool
-) -> nn.Module:
+def make_critic(policy: TeamPolicy, config: LearnerConfig, centralised: bool, judges_actions: bool) -> nn.Module:
     return (CentralCritic if centralised else LocalCritic)(policy, config, judges_actions).to(policy.device)
 
 

@@ -35,8 +35,7 @@ class DDPG(Stateful):
     def __init__(self, policy: TeamPolicy, config: DDPGConfig, centralised: bool, seed: int) -> None:
         self.policy, self.config, self.rng = policy, config, np.random.default_rng(seed)
         self.critics: Any = nn.ModuleList(
-            make_critic(policy, config, centralised, judges_actions=True)
-            for _ in range(1 + config.twin_critics)
+            make_critic(policy, config, centralised, judges_actions=True) for _ in range(1 + config.twin_critics)
         )
         self.target_critics, self.target_exchange = (
             copy.deepcopy(self.critics),
@@ -55,7 +54,7 @@ class DDPG(Stateful):
         pace = scheduled(1.0, config.lr_schedule, progress)
 
         loss, mean_q = self.critic_loss(batch, features)
-        metrics = {"critic_loss": self.critic_optimiser.step(loss, config.critic_lr * pace), "q": mean_q}
+        metrics = {"critic_loss": self.critic_optimiser.step(loss, config.critic_lr * pace), "value": mean_q}
         self.counts["critic_updates"] += 1
 
         if self.counts["critic_updates"] % config.policy_delay == 0:
@@ -94,11 +93,7 @@ class DDPG(Stateful):
         actions = exchange.head.greedy(exchange(features, view, draws).commit, view.masks)
         if self.config.target_noise:
             continuous = actions[..., : exchange.head.layout.continuous]
-            noise = self.rng.standard_normal(continuous.shape, np.float32).clip(
-                -TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT
-            )
-            continuous.add_(like(actions, noise * self.config.target_noise) * exchange.head.in_use).clamp_(
-                -1, 1
-            )
+            noise = self.rng.standard_normal(continuous.shape, np.float32).clip(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
+            continuous.add_(like(actions, noise * self.config.target_noise) * exchange.head.in_use).clamp_(-1, 1)
         actions *= view.alive[..., None]
         return torch.stack([critic(features, view, actions) for critic in self.target_critics]).amin(0)

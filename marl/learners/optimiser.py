@@ -14,12 +14,7 @@ from marl.negotiation.roster import Roster
 def scheduled(value: float, schedule: str, progress: float) -> float:
     """`value` at `progress`, which runs from 0 to 1 over the budget."""
     progress = min(progress, 1.0)
-    return (
-        value
-        * {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
-            schedule
-        ]
-    )
+    return value * {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
 
 
 def flatten(module: nn.Module) -> Tensor:
@@ -37,7 +32,7 @@ class Optimiser:
         self._learned = [parameter for parameter in self._parameters if parameter.requires_grad]
         self._adam = torch.optim.Adam([self.flat], fused=True)
         self._teams = len(roster.teams)
-        self._team_of = torch.as_tensor(roster.team_of_group)[group_of_each_weight(module)].to(
+        self._team_of = torch.as_tensor(roster.team_of_group)[group_of_each_weight(module, roster.groups)].to(
             self.flat.device
         )
 
@@ -51,9 +46,7 @@ class Optimiser:
             what = f"loss is {value}" if not math.isfinite(value) else f"gradient's length is {length}"
             raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
         if self._limit is not None and length > self._limit:
-            gradient *= (
-                self._limit / length if self._teams == 1 else self._team_factors(gradient, self._limit)
-            )
+            gradient *= self._limit / length if self._teams == 1 else self._team_factors(gradient, self._limit)
         self.flat.grad = gradient
         self._adam.param_groups[0]["lr"] = learning_rate
         self._adam.step()
@@ -68,6 +61,4 @@ class Optimiser:
         return dict(self._adam.state.get(self.flat, {}))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.state[self.flat] = {
-            name: value.to(self.flat.device, copy=True) for name, value in state.items()
-        }
+        self._adam.state[self.flat] = {name: value.to(self.flat.device, copy=True) for name, value in state.items()}

@@ -57,7 +57,9 @@ class PPO(Stateful):
             if config.target_kl is not None and metrics["kl"] > config.target_kl:
                 break
             metrics["policy_loss"] = self.policy_optimiser.step(loss, config.policy_lr * pace)
-            loss = squared_error(self.critic(batch.features, batch.sight), batch.returns, batch.sight.alive)
+            values, alive = self.critic(batch.features, batch.sight), batch.sight.alive
+            metrics["value"] = live_mean(self._unscaled(values.detach()), alive).item()
+            loss = squared_error(values, batch.returns, alive)
             metrics["critic_loss"] = self.critic_optimiser.step(loss, config.critic_lr * pace)
             self.counts = {name: count + 1 for name, count in self.counts.items()}
             yield metrics
@@ -86,9 +88,7 @@ class PPO(Stateful):
             self.value_scale.update(returns, views.alive)
         for team in self.policy.roster.teams.values():
             advantages[:, team] = standardised(advantages[:, team], views.alive[:, team])
-        log_probs, _ = self.policy.exchange.head.log_prob_and_entropy(
-            choices.commits, views.masks, choices.samples
-        )
+        log_probs, _ = self.policy.exchange.head.log_prob_and_entropy(choices.commits, views.masks, choices.samples)
         # The features replace these two, which would otherwise be gathered for every minibatch.
         sight = replace(views, observations=views.observations[..., :0], history=views.history[..., :0])
         returns = self.value_scale(returns).squeeze(-1)
@@ -114,7 +114,10 @@ class PPO(Stateful):
 
     def _values(self, view: View, features: Tensor | None = None) -> Tensor:
         features = self.policy.senses(view) if features is None else features
-        return self.value_scale.undo(self.critic(features, view)[..., None]).squeeze(-1)
+        return self._unscaled(self.critic(features, view))
+
+    def _unscaled(self, values: Tensor) -> Tensor:
+        return self.value_scale.undo(values[..., None]).squeeze(-1)
 
     def _minibatches(self, lessons: Lessons) -> Iterator[Lessons]:
         rows = len(lessons.features)

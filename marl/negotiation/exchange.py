@@ -77,11 +77,7 @@ class Exchange(nn.Module):
         for turn, rate in enumerate(draws.rates.split(1, -1)):
             offer = self._squash(z, sight.masks)
             said = torch.cat([offer, features], -1) if self.config.share_observations else offer
-            audible = (
-                neighbours.audible & draws.delivered[:, :, turn]
-                if self.config.drop_rate
-                else neighbours.audible
-            )
+            audible = neighbours.audible & draws.delivered[:, :, turn] if self.config.drop_rate else neighbours.audible
             heard = neighbours.gather(said) * audible[..., None].float()
             z = torch.lerp(z, self.reviser(prepared, offer, heard, audible, rate), rate / (1 + rate))
             offers.append(offer)

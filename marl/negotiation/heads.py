@@ -45,17 +45,18 @@ class ActionHead(nn.Module):
         return self._joined(self._centre(commit), picks)
 
     def relaxed(self, commit: Tensor, masks: Tensor, temperature: float, rng: np.random.Generator) -> Tensor:
-        """A real action that can be differentiated: choices are straight-through Gumbel-softmax samples."""
+        """An action that can be differentiated: each choice is a Gumbel-softmax sample.
+
+        The samples stay soft. A critic's slope at a one-hot corner, which is all that a straight-through
+        sample sees, need not point to the better choice.
+        """
         picks = None
         if self.layout.heads:
             scores = self._logits(commit, masks) + like(commit, rng.gumbel(size=masks.shape))
-            soft = (scores / temperature).softmax(-1) * masks
-            picks = _highest(scores, masks) + (soft - soft.detach())
+            picks = (scores / temperature).softmax(-1) * masks
         return self._joined(self._centre(commit), picks)
 
-    def noisy(
-        self, commit: Tensor, masks: Tensor, noise: Tensor, epsilon: float, rng: np.random.Generator
-    ) -> Tensor:
+    def noisy(self, commit: Tensor, masks: Tensor, noise: Tensor, epsilon: float, rng: np.random.Generator) -> Tensor:
         """An exploring action: `noise` on continuous values; choices sampled, or with chance `epsilon` uniform."""
         picks = None
         if self.layout.heads:

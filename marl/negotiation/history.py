@@ -23,9 +23,7 @@ def empty_history(spec: EnvSpec, copies: int, depth: int) -> np.ndarray:
     return np.zeros((copies, len(spec.agents), depth, entry), np.float32)
 
 
-def entries(
-    observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray, kept: np.ndarray
-) -> np.ndarray:
+def entries(observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """[..., agent, entry] from encoded actions and each agent's share of the reward."""
     kept = kept[..., None]
     return np.concatenate([observations, actions, rewards[..., None], kept], -1, dtype=np.float32) * kept

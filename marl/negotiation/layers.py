@@ -1,6 +1,7 @@
 """Layers that hold weights for every group of agents, and apply them all in one product."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,30 +23,28 @@ class GroupLinear(nn.Module):
 
     def __init__(self, roster: Roster, inputs: int, outputs: int, gain: float | Tensor = RELU_GAIN) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(roster.groups, inputs, outputs) * gain / inputs**0.5)
-        self.bias = nn.Parameter(torch.zeros(roster.groups, outputs))
+        self.groups = roster.groups
+        weight = torch.randn(self.groups, outputs, inputs) * torch.as_tensor(gain).view(-1, 1) / inputs**0.5
+        # Stacked along the outputs, so that with one group these are an ordinary layer's parameters.
+        self.weight = nn.Parameter(weight.flatten(0, 1))
+        self.bias = nn.Parameter(torch.zeros(self.groups * outputs))
         self.register_buffer("group_of", torch.as_tensor(roster.group_of), persistent=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if len(weight) == 1:
-            flat = torch.addmm(bias, inputs.flatten(0, -2), weight.squeeze(0))
-            return flat.unflatten(0, inputs.shape[:-1])
-        if inputs.shape[1] != len(weight):
+        if self.groups == 1:
+            return functional.linear(inputs, self.weight, self.bias)
+        weight, bias = self.weight.view(self.groups, -1, inputs.shape[-1]), self.bias.view(self.groups, 1, -1)
+        if inputs.shape[1] != self.groups:
             weight, bias = weight.index_select(0, self.group_of), bias.index_select(0, self.group_of)
         by_row = inputs.transpose(0, 1)
-        flat = torch.baddbmm(bias[:, None], by_row.flatten(1, -2), weight)
+        flat = torch.baddbmm(bias, by_row.flatten(1, -2), weight.mT)
         return flat.unflatten(1, by_row.shape[1:-1]).transpose(0, 1)
 
 
 class GroupMLP(nn.Module):
-    def __init__(
-        self, roster: Roster, sizes: list[int], last_gain: float | Tensor, norm: bool = False
-    ) -> None:
+    def __init__(self, roster: Roster, sizes: list[int], last_gain: float | Tensor, norm: bool = False) -> None:
         super().__init__()
-        self.hidden = nn.ModuleList(
-            GroupLinear(roster, a, b) for a, b in zip(sizes, sizes[1:-1], strict=False)
-        )
+        self.hidden = nn.ModuleList(GroupLinear(roster, a, b) for a, b in pairwise(sizes[:-1]))
         self.last = GroupLinear(roster, sizes[-2], sizes[-1], last_gain)
         self.norm = norm
 
@@ -61,9 +60,7 @@ class GroupMLP(nn.Module):
 class PerGroup(nn.Module):
     """The user's own module, made once for each group, so that no weights cross teams."""
 
-    def __init__(
-        self, roster: Roster, role: str, factory: str | Callable, arguments: tuple, outputs: int
-    ) -> None:
+    def __init__(self, roster: Roster, role: str, factory: str | Callable, arguments: tuple, outputs: int) -> None:
         super().__init__()
         make, self.role, self.outputs = references.load(factory), role, outputs
         try:
@@ -77,8 +74,7 @@ class PerGroup(nn.Module):
         by_group = inputs[0].shape[1] == len(self.members)
         rows = [[group] for group in range(len(self.members))] if by_group else self._agents
         parts = [
-            self._apply_one(member, [x[:, own] for x in inputs])
-            for member, own in zip(self.members, rows, strict=True)
+            self._apply_one(member, [x[:, own] for x in inputs]) for member, own in zip(self.members, rows, strict=True)
         ]
         return torch.cat(parts, 1) if by_group else torch.cat(parts, 1)[:, self._order]
 
@@ -89,7 +85,7 @@ class PerGroup(nn.Module):
         return result
 
 
-def group_of_each_weight(module: nn.Module) -> Tensor:
+def group_of_each_weight(module: nn.Module, groups: int) -> Tensor:
     """The group that owns each number in `module.parameters()`, flattened."""
     whole = {
         id(parameter): group
@@ -101,7 +97,7 @@ def group_of_each_weight(module: nn.Module) -> Tensor:
     owners = [
         torch.full((parameter.numel(),), whole[id(parameter)])
         if id(parameter) in whole
-        else torch.arange(len(parameter)).repeat_interleave(parameter[0].numel())
+        else torch.arange(groups).repeat_interleave(parameter.numel() // groups)
         for parameter in module.parameters()
     ]
     return torch.cat(owners)

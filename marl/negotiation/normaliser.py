@@ -37,9 +37,7 @@ class Normaliser(nn.Module):
         """Take in [sample, agent, feature] where `alive` [sample, agent]."""
 
         def by_group(per_agent: Tensor) -> Tensor:
-            return self.mean.new_zeros(len(self.mean), per_agent.shape[1]).index_add_(
-                0, self.group_of, per_agent
-            )
+            return self.mean.new_zeros(len(self.mean), per_agent.shape[1]).index_add_(0, self.group_of, per_agent)
 
         offsets = (values - self.mean[self.group_of]).mul_(alive[..., None])  # from the old mean
         total = self.count + by_group(alive.sum(0, dtype=torch.float64)[:, None])

@@ -28,14 +28,10 @@ class OrderedReviser(nn.Module):
     def __init__(self, roster: Roster, sizes: Sizes, gain: Tensor) -> None:
         super().__init__()
         self.prepare = GroupLinear(roster, sizes.context, sizes.context, gain=1.0)
-        self.listen = GroupLinear(
-            roster, sizes.offer + sizes.neighbours * (sizes.heard + 1) + 1, sizes.context
-        )
+        self.listen = GroupLinear(roster, sizes.offer + sizes.neighbours * (sizes.heard + 1) + 1, sizes.context)
         self.answer = GroupLinear(roster, sizes.context, sizes.offer, gain)
 
-    def forward(
-        self, prepared: Tensor, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor
-    ) -> Tensor:
+    def forward(self, prepared: Tensor, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor) -> Tensor:
         news = torch.cat([offer, heard.flatten(2), audible.float(), rate], -1)
         return self.answer((prepared + self.listen(news)).relu_())
 
@@ -53,9 +49,7 @@ class AttentiveReviser(nn.Module):
         self.listen = GroupLinear(roster, self._widths[1], sizes.context, gain=1.0)
         self.answer = GroupLinear(roster, sizes.context, sizes.offer, gain)
 
-    def forward(
-        self, prepared: Tensor, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor
-    ) -> Tensor:
+    def forward(self, prepared: Tensor, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor) -> Tensor:
         own, query = (prepared + self.reflect(torch.cat([offer, rate], -1))).split(self._widths, -1)
         pairs = (query[:, :, None] + self.compare(heard)).relu_()  # [copy, agent, slot, feature]
         weights = audible[..., None].float()

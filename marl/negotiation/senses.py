@@ -37,6 +37,4 @@ class Senses(nn.Module):
             self.normaliser.update(view.observations, view.alive)
 
     def _normalised(self, observations: Tensor) -> Tensor:
-        return (
-            observations if self.normaliser is None else self.normaliser(observations).clamp_(-LIMIT, LIMIT)
-        )
+        return observations if self.normaliser is None else self.normaliser(observations).clamp_(-LIMIT, LIMIT)

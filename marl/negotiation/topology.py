@@ -81,16 +81,12 @@ def settle(topology: Any, spec: EnvSpec) -> str | dict[str, list[str]]:
             topology = make(list(spec.agents))
         except Exception as error:
             raise UsageError(f"The topology function failed: {in_one_line(error)}") from error
-    if not isinstance(topology, Mapping) or not all(
-        isinstance(v, list | tuple | set) for v in topology.values()
-    ):
+    if not isinstance(topology, Mapping) or not all(isinstance(v, list | tuple | set) for v in topology.values()):
         raise UsageError("A topology must map each agent's name to a list of the names that it hears.")
     table = {str(agent): sorted(set(map(str, heard))) for agent, heard in topology.items()}
     for name in (name for agent, heard in table.items() for name in (agent, *heard)):
         if name not in spec.agents:
-            raise UsageError(
-                f"The topology names {name}, who is not an agent.{did_you_mean(name, spec.agents)}"
-            )
+            raise UsageError(f"The topology names {name}, who is not an agent.{did_you_mean(name, spec.agents)}")
     return table
 
 
@@ -105,9 +101,7 @@ def make_topology(topology: Any, spec: EnvSpec, roster: Roster) -> Fixed | Neare
         ends = (team[-1], team[0]) if topology == "ring" and len(team) > 1 else (NOBODY, NOBODY)
         row = [ends[0], *team, ends[1]]
         for seat, agent in enumerate(team):
-            heard[agent] = (
-                team[:seat] + team[seat + 1 :] if topology == "full" else [row[seat], row[seat + 2]]
-            )
+            heard[agent] = team[:seat] + team[seat + 1 :] if topology == "full" else [row[seat], row[seat + 2]]
     return Fixed(heard, ordered=topology != "full")
 
 
@@ -116,7 +110,5 @@ def _from_names(table: dict[str, list[str]], spec: EnvSpec, roster: Roster) -> l
     for agent, others in enumerate(heard):
         for other in others:
             if roster.team_of[other] != roster.team_of[agent]:
-                raise UsageError(
-                    f"{spec.agents[agent]} cannot hear {spec.agents[other]}, who is on another team."
-                )
+                raise UsageError(f"{spec.agents[agent]} cannot hear {spec.agents[other]}, who is on another team.")
     return heard

@@ -76,10 +76,7 @@ class Policy:
             last = self._last = self._decide(sight, deterministic)
         last.held += 1
         flat = spec.layout.to_flat(last.actions)[0]
-        return {
-            agent: to_native(spec.action_spaces[spec.index(agent)], flat[spec.index(agent)])
-            for agent in acting
-        }
+        return {agent: to_native(spec.action_spaces[spec.index(agent)], flat[spec.index(agent)]) for agent in acting}
 
     def trace(self) -> dict[str, dict[str, list]]:
         """How the latest action was negotiated, as JSON data: see docs/negotiation.md."""
@@ -91,9 +88,7 @@ class Policy:
         if isinstance(observations, Mapping):
             if agents is not None:
                 return list(agents)
-            acting = [
-                key for key in observations if str(key) in self.agents
-            ]  # other keys can come with a reset
+            acting = [key for key in observations if str(key) in self.agents]  # other keys can come with a reset
             if acting or not observations:
                 return acting
         raise UsageError(f"act() takes a dict of observations, keyed by agent: {', '.join(self.agents)}.")
@@ -101,9 +96,7 @@ class Policy:
     def _credit(self, last: _Decision, sight: Sight, rewards: Mapping | None) -> None:
         if not self._team.config.history:
             return
-        by_name = (
-            {str(agent): reward for agent, reward in rewards.items()} if isinstance(rewards, Mapping) else {}
-        )
+        by_name = {str(agent): reward for agent, reward in rewards.items()} if isinstance(rewards, Mapping) else {}
         known = np.array([[agent in by_name for agent in self.agents]]) & last.view.alive
         if (missing := last.view.alive & sight.alive & ~known).any():
             raise UsageError(
@@ -112,9 +105,7 @@ class Policy:
             )
         values = np.where(known, [[float(by_name.get(agent) or 0) for agent in self.agents]], 0)
         if not np.isfinite(values).all():
-            raise UsageError(
-                f"The reward of {self.agents[np.isfinite(values).argmin()]} is a NaN or an infinity."
-            )
+            raise UsageError(f"The reward of {self.agents[np.isfinite(values).argmin()]} is a NaN or an infinity.")
         last.earned += values.astype(np.float32)
         last.paid |= known
 
@@ -137,9 +128,7 @@ class Policy:
 def describe_policy(team: TeamPolicy) -> dict[str, Any]:
     """What `load_policy` needs, besides the weights, as JSON data."""
     settings = {field.name: getattr(team.config, field.name) for field in dataclasses.fields(PolicyConfig)}
-    settings = {
-        name: references.describe(value) if callable(value) else value for name, value in settings.items()
-    }
+    settings = {name: references.describe(value) if callable(value) else value for name, value in settings.items()}
     return {"env": dataclasses.asdict(team.spec), "policy": settings}
 
 
@@ -167,9 +156,7 @@ def load_policy(
     own = {"proposer": proposer, "reviser": reviser}
     for role, factory in own.items():
         if saved["policy"][role] is not None and factory is None:
-            raise UsageError(
-                f"{run} trained with its own {role}, {saved['policy'][role]}. Pass it as {role}=..."
-            )
+            raise UsageError(f"{run} trained with its own {role}, {saved['policy'][role]}. Pass it as {role}=...")
     with torch.random.fork_rng(devices=[]):
         team = TeamPolicy(EnvSpec(**saved["env"]), PolicyConfig(**saved["policy"] | own))
     try:

@@ -29,9 +29,7 @@ class OffPolicy:
     def __init__(self, policy: TeamPolicy, config: Config) -> None:
         self._policy, self._config = policy, config
         self.learner = DDPG(policy, config, config.centralised, derive_seed(config.seed, Purpose.LEARNING))
-        self.replay = Replay(
-            policy.spec, config.replay_size, count_lanes(config), config.history, config.n_step
-        )
+        self.replay = Replay(policy.spec, config.replay_size, count_lanes(config), config.history, config.n_step)
 
     def order(self, budget: Budget) -> Order:
         every, at_random = self._config.update_every, budget.steps < self._config.warmup

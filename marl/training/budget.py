@@ -41,8 +41,6 @@ class Interval:
         self._passed = 0
 
     def due(self) -> bool:
-        passed = (
-            self._budget.steps // self._steps if self._steps else int(self._budget.progress * self._times)
-        )
+        passed = self._budget.steps // self._steps if self._steps else int(self._budget.progress * self._times)
         due, self._passed = passed > self._passed, passed
         return due

@@ -92,4 +92,4 @@ class Rivalry:
             return None
         self._warned = True
         first, second = (self._agents[i] for i in np.argwhere(self._streaks >= self.PATIENCE)[0])
-        return f"{first} and {second} are teammates, but one gains when the other loses. If they compete, use --teams by-name."
+        return f"{first} and {second} are teammates, but one gains as the other loses. Consider --teams by-name."

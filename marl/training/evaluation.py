@@ -25,9 +25,7 @@ class Evaluator:
         results = []
         for source, kwargs in self._config.environments:
             # New instances every time: some environments replay a seed only in a fresh one.
-            options = batch_options(
-                self._policy.spec, self._config, self.episodes, derive_seed(purpose), film
-            )
+            options = batch_options(self._policy.spec, self._config, self.episodes, derive_seed(purpose), film)
             with build(source, kwargs, options) as env:
                 scores = Scorekeeper(env, film_every=env.copies * film)
                 collector = Collector(env, Greedy(self._policy, derive_seed(purpose)), scores)

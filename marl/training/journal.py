@@ -34,14 +34,10 @@ class Journal:
                 "length": length,
                 "return": mean,
                 "returns": {
-                    agent: own
-                    for agent, own, here in zip(self._agents, returns, present, strict=True)
-                    if here
+                    agent: own for agent, own, here in zip(self._agents, returns, present, strict=True) if here
                 },
             }
-            for index, (length, mean, returns, present) in enumerate(
-                zip(*map(np.ndarray.tolist, columns), strict=True)
-            )
+            for index, (length, mean, returns, present) in enumerate(zip(*map(np.ndarray.tolist, columns), strict=True))
         ]
         self._logs.write_episodes(rows)
         self.write_gifs(episodes, self.episodes, step)
@@ -66,13 +62,9 @@ class Journal:
         for index in np.flatnonzero(episodes.clips).tolist():
             clip = episodes.clips[index]
             if clip.frames:
-                paths.append(
-                    write_gif(self._folder, clip, first + index, step, episodes.mean_returns[index], prefix)
-                )
+                paths.append(write_gif(self._folder, clip, first + index, step, episodes.mean_returns[index], prefix))
             else:
-                self._console.notice(
-                    'No GIFs: the environment draws no picture with render_mode="rgb_array".'
-                )
+                self._console.notice('No GIFs: the environment draws no picture with render_mode="rgb_array".')
         return paths
 
     def close(self) -> None:

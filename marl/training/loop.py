@@ -74,9 +74,7 @@ class Loop:
             self._learn(rollout)
 
             finished = budget.progress >= 1
-            evaluating = (
-                evaluations.due() and self.algorithm.learner.counts["policy_updates"] > 0
-            ) or finished
+            evaluating = (evaluations.due() and self.algorithm.learner.counts["policy_updates"] > 0) or finished
             if evaluating or budget.seconds - self._saved_at >= SECONDS_BETWEEN_SAVES:
                 self._save("latest")
             if evaluating:
@@ -105,9 +103,7 @@ class Loop:
                 metrics = next(updates, None)
             if metrics is None:
                 return
-            self.journal.averages.add_each(
-                {**metrics, "time/update_ms": 1000 * (time.perf_counter() - start)}
-            )
+            self.journal.averages.add_each({**metrics, "time/update_ms": 1000 * (time.perf_counter() - start)})
 
     def _evaluate(self) -> None:
         weights = self.policy.weights()

@@ -63,18 +63,14 @@ def start(config: Config, name: str | None = None) -> Run:
         algorithm: Algorithm = (OnPolicy if config.on_policy else OffPolicy)(policy, config)
         pool: Pool = (ProcessPool if config.workers else LocalPool)(spec, config)
         stack.callback(pool.close)
-        folder = run_folder.create(
-            config.out, name or f"{Path(env_labels[0]).name}-{config.algo}", to_toml(config)
-        )
+        folder = run_folder.create(config.out, name or f"{Path(env_labels[0]).name}-{config.algo}", to_toml(config))
         console.table(summary.opening(config, policy, env_labels, folder))
         for notice in summary.notices(config):
             console.notice(notice)
         journal = Journal(folder, spec.agents, env_labels, console)
         stack.callback(journal.close)
         budget = Budget(config.steps, config.minutes)
-        loop = Loop(
-            config, folder, policy, algorithm, pool, Evaluator(spec, config), journal, console, budget
-        )
+        loop = Loop(config, folder, policy, algorithm, pool, Evaluator(spec, config), journal, console, budget)
         try:
             return _conclude(loop, loop.run())
         except RunError as error:
@@ -92,9 +88,7 @@ def _conclude(loop: Loop, best: Best) -> Run:
     gifs = []
     for env, episodes in enumerate(results):
         filmed = episodes[[clip is not None for clip in episodes.clips]]
-        gifs += loop.journal.write_gifs(
-            filmed, best.episodes, best.step, f"best_env{env}_" if env else "best_"
-        )
+        gifs += loop.journal.write_gifs(filmed, best.episodes, best.step, f"best_env{env}_" if env else "best_")
     run = Run(loop.folder, loop.budget.steps, mean_score(results))
     loop.console.table(summary.closing(loop, best, run.mean_return, gifs))
     return run

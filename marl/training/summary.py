@@ -20,9 +20,7 @@ def opening(config: Config, policy: TeamPolicy, env_labels: list[str], folder: P
     return {
         "environment": f"{', '.join(env_labels)} ({config.copies} copies {where})",
         "agents": f"{len(agents)}: {', '.join(agents if len(agents) <= 8 else [*agents[:6], '...', agents[-1]])}",
-        "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items())
-        if len(teams) > 1
-        else "one",
+        "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items()) if len(teams) > 1 else "one",
         "topology": config.topology if isinstance(config.topology, str) else "your own",
         "negotiation": f"rounds {config.rounds}, message size {config.message_size}, history {config.history}",
         "algorithm": f"{config.algo} for {' or '.join(filter(None, limits))}, seed {config.seed}",
@@ -46,7 +44,7 @@ def closing(loop: Loop, best: Best, score: float, gifs: list[Path]) -> dict[str,
     minutes, seconds = divmod(round(loop.budget.seconds), 60)
     rows = {
         "trained": f"{loop.budget.steps:,} steps and {loop.journal.episodes:,} episodes in {minutes}:{seconds:02d}",
-        "score": f"{score:.4g}: the best checkpoint's mean return per agent, over {loop.evaluator.episodes} new episodes",
+        "score": f"{score:.4g} per agent: the best checkpoint's mean over {loop.evaluator.episodes} new episodes",
         "checkpoint": f"step {best.step:,}: marl.load_policy({str(loop.folder)!r})",
         "curves": f"tensorboard --logdir {loop.folder / 'tensorboard'}",
     }

@@ -58,7 +58,7 @@ class Game(BatchedEnv):
 
     @abstractmethod
     def draw_agent(
-        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
     ) -> None:
         """Draw one agent's last move on the row at height `y`."""
 
@@ -97,7 +97,7 @@ class Game(BatchedEnv):
             y = ROW_HEIGHT * (agent + 1) + 20
             pen.text((10, y), name, COLOURS[agent % len(COLOURS)], anchor="lm")
             if step:
-                self.draw_agent(pen, y, agent, secrets, float(actions[agent]))
+                self.draw_agent(pen, y, agent, secrets, actions)
         return np.asarray(picture)
 
 

@@ -30,9 +30,9 @@ class _Guessing(Game):
         return -((actions - self.target(secrets)) ** 2)
 
     def draw_agent(
-        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
     ) -> None:
-        values = np.array([self.target(secrets)[0], secrets[agent], action])
+        values = np.array([self.target(secrets)[0], secrets[agent], actions[agent]])
         target, seen, said = LEFT + (values + 1) / 2 * (RIGHT - LEFT)
         pen.line((LEFT, y, RIGHT, y), FAINT, 2)
         pen.line((target, y - 20, target, y + 20), GOOD, 3)

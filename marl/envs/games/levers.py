@@ -39,7 +39,7 @@ class Levers(Game):
         return pulled.mean(1, keepdims=True).repeat(AGENTS, 1)
 
     def draw_agent(
-        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
     ) -> None:
-        labels = [f"id {secrets[agent]:.0f}" if lever == action else "" for lever in range(AGENTS)]
-        draw_buttons(pen, y, labels, int(action), good=True)
+        labels = [f"id {secrets[agent]:.0f}" if lever == actions[agent] else "" for lever in range(AGENTS)]
+        draw_buttons(pen, y, labels, int(actions[agent]), good=(actions == actions[agent]).sum() == 1)

@@ -24,7 +24,7 @@ class Recall(Game):
         return (actions == secrets).astype(np.float32)
 
     def draw_agent(
-        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, action: float
+        self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
     ) -> None:
         labels = ["pays 1" if arm == secrets[agent] else "pays 0" for arm in range(2)]
-        draw_buttons(pen, y, labels, int(action), good=action == secrets[agent])
+        draw_buttons(pen, y, labels, int(actions[agent]), good=actions[agent] == secrets[agent])

@@ -1,0 +1,97 @@
+import dataclasses
+
+import pytest
+
+from marl import UsageError
+from marl.config.files import to_toml
+from marl.config.layers import build_config
+from marl.config.settings import Config
+
+PRESET = {
+    "env": "a",
+    "steps": None,
+    "minutes": 10,
+    "rounds": 1,
+    "history": 2,
+    "hidden": 8,
+    "reward_floor": -5,
+}
+
+
+def from_text(tmp_path, data, preset=PRESET, **given):
+    path = tmp_path / "config.toml"
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return build_config({"config": path, **given}, preset)
+
+
+def test_flags_win_over_the_file_and_the_file_over_the_preset(tmp_path):
+    config = from_text(tmp_path, "rounds = 3\nhistory = 4", rounds="5")
+    assert (config.rounds, config.history, config.hidden) == (5, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "budget"),
+    [
+        ("", {}, (None, 10)),
+        ("", {"steps": 7}, (7, None)),
+        ("steps = 9", {"minutes": 2}, (None, 2)),
+        ("", {"steps": 7, "minutes": 2}, (7, 2)),
+    ],
+)
+def test_a_budget_replaces_the_one_beneath(tmp_path, text, given, budget):
+    config = from_text(tmp_path, text, **given)
+    assert (config.steps, config.minutes) == budget
+
+
+def test_a_saved_config_is_complete_and_overrides_any_preset(tmp_path):
+    kwargs = [{"a": None, "b": {"c": [1, "none"]}}, {}]
+    config = build_config(
+        {"env": ["x", "y"], "env_kwargs": kwargs, "algo": "ppo", "topology": {"p": ["q"]}, "seed": 2**60 + 1}
+    )
+    assert from_text(tmp_path, to_toml(config)) == config
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\ufeffsteps = 1000000\n",
+        "steps = 1000000\r\n",
+        "steps = 1e6",
+        "steps = 1_000_000",
+        'steps = "1e6"',
+        "steps = 1e6".encode("utf-16"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, data):
+    assert repr(from_text(tmp_path, data)) == repr(build_config({"steps": 10**6}, PRESET))
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("round = 2", "Unknown setting round in .*config.toml. Did you mean rounds"),
+        ("[ddpg]\nwarmup = 2", "top level"),
+        ("rounds = -1", "rounds .* at least 0, not -1"),
+        ("rounds = 1.5", "whole number"),
+        ("rounds = true", "whole number"),
+        ("drop_rate = 1.5", "from 0 to 1"),
+        ("discount = nan", "from 0 to 1"),
+        ("minutes = inf", "above 0"),
+        ('algo = "sac"', "ddpg or maddpg or ppo or mappo"),
+        ('topology = "nearest:0"', "nearest:K"),
+        ('gifs = "no"', "true or false"),
+        ("env_kwargs = [{}, {}]", "once for each"),
+        ("noise_min = 0.9", "above --noise-max"),
+        ('minutes = "none"', "budget"),
+        ("rounds = ", "not valid TOML"),
+        ("format_version = 99", "format version 99"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize("field", dataclasses.fields(Config), ids=lambda field: field.name)
+def test_every_default_is_a_value_that_its_setting_accepts(field):
+    assert field.name == "env" or field.metadata["kind"].read(field.default) == field.default

@@ -1,0 +1,66 @@
+from math import comb
+
+import numpy as np
+import pettingzoo
+import pytest
+from pettingzoo.test import parallel_api_test, parallel_seed_test
+
+import marl
+from marl.envs.registry import DESCRIPTIONS, GAMES
+
+
+def mean_reward(game, strategy, steps=10):
+    """`strategy` maps [copy, agent] observations, last actions and last rewards to actions."""
+    batch = marl.make_batched(game, copies=2000)
+    step, total = batch.reset(), 0
+    actions = np.zeros_like(step.rewards)
+    for _ in range(steps):
+        actions = strategy(step.observations[..., 0], actions, step.rewards) + np.zeros_like(actions)
+        step = batch.step(actions[..., None])
+        total += step.rewards.mean()
+    assert step.ended.all()
+    return total / steps
+
+
+@pytest.mark.parametrize(
+    ("game", "strategy", "expected"),
+    [
+        ("rendezvous", lambda seen, *_: seen / 2, -1 / 12),
+        ("rendezvous", lambda seen, *_: seen.mean(1, keepdims=True), 0),
+        ("relay", lambda seen, *_: seen, -3 / 12),
+        ("relay", lambda seen, *_: seen[:, :1] * [1, 1, 1, 0], -1 / 12),
+        ("levers", lambda seen, *_: seen // 100, 1 - comb(400, 5) / comb(500, 5)),
+        ("levers", lambda seen, *_: (seen[..., None] > seen[:, None]).sum(-1), 1),
+        ("recall", lambda seen, *_: seen, 0.5),
+        ("recall", lambda _, actions, rewards: np.where(rewards, actions, 1 - actions), 0.95),
+    ],
+)
+def test_the_known_strategies_get_the_known_scores(game, strategy, expected):
+    exact = expected in (0, 1)
+    tolerance = 1e-6 if exact else 0.02 if game == "recall" else 0.004
+    assert mean_reward(f"marl/{game}-v0", strategy) == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("name", DESCRIPTIONS)
+def test_built_ins_are_ordinary_pettingzoo_environments(name):
+    parallel_api_test(pettingzoo.make("parallel", name), num_cycles=50)
+    parallel_seed_test(lambda: pettingzoo.make("parallel", name), num_cycles=50)
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_a_game_draws_the_move_that_was_made(name):
+    pictures = []
+    for action in (0, 1):
+        batch = marl.make_batched(name, draw=True)
+        batch.begin(batch.everyone)
+        batch.advance(batch.everyone, np.full((1, len(batch.spec.agents), 1), action, np.float32))
+        pictures.append(batch.render())
+    assert pictures[0].dtype == np.uint8 and (pictures[0] != pictures[1]).any()
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "complaint"), [({"agents": 3}, "Did you mean n_agents"), ({"n_agents": 1}, "at least 2")]
+)
+def test_bad_arguments_are_refused_by_name(kwargs, complaint):
+    with pytest.raises(marl.UsageError, match=complaint):
+        marl.make_batched("marl/relay-v0", env_kwargs=kwargs)

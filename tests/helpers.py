@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from marl.config.layers import build_config
+from marl.envs.spec import EnvSpec
+from marl.experience.pool import LocalPool, Order
+from marl.negotiation.history import View, empty_history
+from marl.negotiation.team import TeamPolicy
+from marl.runs import checkpoints
+from marl.training.environments import common_spec
+
+ROOT = Path(__file__).parent.parent
+ALGORITHMS = ["ddpg", "maddpg", "ppo", "mappo"]
+# Just enough of a run for every part of either family to do its work.
+BRIEF = {
+    "steps": 120,
+    "copies": 2,
+    "warmup": 30,
+    "batch_size": 16,
+    "rollout_steps": 40,
+    "epochs": 1,
+    "eval_episodes": 2,
+    "eval_every": 10**6,
+    "hidden": 16,
+    "critic_hidden": 16,
+}
+
+
+def make_config(env="unused", **settings):
+    return build_config({"env": env, **settings})
+
+
+def make_team(agents=4, action=None, **settings):
+    """A policy for agents that see three numbers, with weights large enough for every path to matter."""
+    names = [f"agent_{i}" for i in range(agents)] if isinstance(agents, int) else agents
+    pair = (spaces.Box(-1, 1, (3,)), action or spaces.Box(-1, 1, (2,)))
+    positions = int(str(settings.get("topology")).startswith("nearest"))
+    team = TeamPolicy(EnvSpec.of(dict.fromkeys(names, pair), position_size=positions), make_config(**settings))
+    with torch.no_grad():
+        for parameter in team.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    return team
+
+
+def random_view(team, copies=5, seed=0):
+    """Everyone is alive. Agent i stands at i squared, so its nearest neighbour is i - 1."""
+    rng, spec = np.random.default_rng(seed), team.spec
+    view = View.of(spec.blank(copies), empty_history(spec, copies, team.config.history))
+    view.observations[:] = rng.normal(size=view.observations.shape)
+    view.history[:] = rng.normal(size=view.history.shape)
+    view.history[..., -1] = view.alive[:] = True
+    view.masks[:] = spec.layout.exists
+    view.positions[:] = np.arange(len(spec.agents))[:, None] ** 2
+    return view.to("cpu")
+
+
+def negotiate(team, view, seed=0, deterministic=True):
+    return team(view, team.exchange.draw(len(view.alive), np.random.default_rng(seed), deterministic).to("cpu"))
+
+
+class Rig:
+    """A policy and a collector in this process, as a run would make them."""
+
+    def __init__(self, env, **settings):
+        self.config = make_config(env, **settings)
+        self.spec = common_spec(self.config)
+        self.policy = TeamPolicy(self.spec, self.config)
+        self.pool = LocalPool(self.spec, self.config)
+
+    def collect(self, steps=1, whole_episodes=True, **order):
+        return self.pool.collect(self.policy.weights(), Order(steps, whole_episodes, **order))
+
+
+def rows(run, name="metrics"):
+    return [json.loads(line) for line in (Path(run) / f"{name}.jsonl").read_text().splitlines()]
+
+
+def saved(run, name="latest"):
+    return checkpoints.load(checkpoints.path_of(Path(run), name))
+
+
+def weights(run, name="latest"):
+    return torch.cat([tensor.flatten().double() for tensor in saved(run, name)["state"]["policy"].values()])
+
+
+def assert_same(first, second):
+    first.map(np.testing.assert_array_equal, second)
+
+
+def python(*arguments, cwd=ROOT):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=300)

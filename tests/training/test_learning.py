@@ -1,0 +1,85 @@
+"""Tasks with a known best score. Each has a control that cannot reach it.
+
+A score is the mean over 500 episodes on seeds that did not choose the checkpoint. Each margin above a
+bound is about three standard errors of that mean.
+"""
+
+import pettingzoo
+import pytest
+
+import marl
+from tests.helpers import ALGORITHMS, rows
+from tests.stage import Stage
+
+
+def per_step(train, game, algo, ddpg_steps, ppo_steps, **settings):
+    budget = {"steps": ppo_steps, "copies": 50} if "ppo" in algo else {"steps": ddpg_steps}
+    return train(f"marl/{game}-v0", algo=algo, **budget, **settings).mean_return / 10
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_rendezvous_needs_one_round(train, algo):
+    assert per_step(train, "rendezvous", algo, 4000, 15_000, rounds=1) >= -0.01
+    assert -0.095 <= per_step(train, "rendezvous", algo, 3000, 10_000, rounds=0) <= -1 / 12 + 0.003
+
+
+def test_rendezvous_needs_the_offers_and_not_just_the_depth(train):
+    assert -0.095 <= per_step(train, "rendezvous", "maddpg", 3000, None, rounds=1, drop_rate=1) <= -1 / 12 + 0.003
+
+
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_rendezvous_through_workers_and_then_through_pettingzoo(train, rounds):
+    policy = marl.load_policy(
+        train("marl/rendezvous-v0", algo="mappo", steps=15_000, copies=25, workers=2, rounds=rounds)
+    )
+    env, total = pettingzoo.make("parallel", "marl/rendezvous-v0"), 0
+    for seed in range(100):
+        policy.reset()
+        observations, rewards = env.reset(seed=seed)[0], None
+        while env.agents:
+            observations, rewards, *_ = env.step(policy.act(observations, rewards))
+            total += sum(rewards.values()) / 2000
+    assert total >= -0.01 if rounds else total <= -1 / 12 + 0.006
+
+
+@pytest.mark.parametrize("algo", ["ddpg", "ppo"])
+@pytest.mark.parametrize("rounds", [0, 1, 2, 3])
+def test_relay_climbs_one_stair_a_round(train, algo, rounds):
+    best = -(3 - rounds) / 12
+    score = per_step(train, "relay", algo, 3000 + 700 * rounds, 10_000 + 5000 * rounds, rounds=rounds)
+    assert best - 0.02 <= score <= best * (1 - 0.04)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_recall_needs_history(train, algo):
+    assert per_step(train, "recall", algo, 5000, 6000, rounds=0, history=1) >= 0.94
+    assert per_step(train, "recall", algo, 2000, 3000, rounds=0, history=0) <= 0.5 + 0.05
+
+
+def test_levers_needs_talk(train):
+    settings = {"algo": "mappo", "copies": 500, "history": 0, "eval_episodes": 2000}
+    assert train("marl/levers-v0", **settings, steps=70_000, rounds=1).mean_return >= 0.9
+    assert 0.62 <= train("marl/levers-v0", **settings, steps=70_000, rounds=0).mean_return <= 0.674 + 0.01
+
+
+def paying_one(ending):
+    def pay(stage, observations, rewards):
+        observations["a"][1], rewards["a"] = 0, 1.0  # and hide the clock
+
+    return Stage({"a": (0, 4, ending)}, on_step=pay)
+
+
+# With no clock, each step ends the episode one time in four: V = 1 + 0.75 * 0.8 * V.
+@pytest.mark.parametrize(("ending", "value"), [("truncated", 1 / (1 - 0.8)), ("terminated", 2.5)])
+@pytest.mark.parametrize("settings", [{"algo": "ddpg"}, {"algo": "maddpg", "n_step": 3}, {"algo": "ppo"}], ids=str)
+def test_a_time_limit_bootstraps_and_a_termination_does_not(train, settings, ending, value):
+    small = {"rounds": 0, "history": 0, "discount": 0.8, "critic_hidden": 32, "steps": 1500, "eval_episodes": 1}
+    ddpg = {"warmup": 100, "target_rate": 0.3, "batch_size": 64, "critic_lr": 0.01}
+    ppo = {"rollout_steps": 32, "minibatches": 1, "gae_lambda": 0, "normalise_values": False, "critic_lr": 0.01}
+    run = train(lambda: paying_one(ending), **small, **settings, **(ppo if settings["algo"] == "ppo" else ddpg))
+    learned = rows(run)[-1]["value"]
+    if ending == "terminated" and "n_step" in settings:
+        value = (
+            (2.44 + 2.44 + 1.8 + 1) / 4 / (1 - 0.8**3 / 4)
+        )  # windows of 3, 3, 2 and 1 rewards; only the first bootstraps
+    assert learned == pytest.approx(value, rel=0.06)
