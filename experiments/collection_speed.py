@@ -18,7 +18,7 @@ from marl.experience.workers import ProcessPool
 from marl.negotiation.team import TeamPolicy
 from marl.training.environments import common_spec
 
-ENV, COPIES = "sisl/multiwalker-v10", 8
+ENV, COPIES, BATCH = "sisl/multiwalker-v10", 8, 8192
 
 
 def rate(work):
@@ -42,7 +42,7 @@ def workers():
             torch.manual_seed(0)
             weights = TeamPolicy(spec, config).weights()
             pool = stack.enter_context(contextlib.closing(ProcessPool(spec, config)))
-            collectors.append(lambda pool=pool, weights=weights: pool.collect(weights, Order(4096, True)).steps)
+            collectors.append(lambda pool=pool, weights=weights: pool.collect(weights, Order(BATCH, True)).steps)
         compare("whole episodes, 1 worker and 2", *collectors, repeats=5)
 
 
