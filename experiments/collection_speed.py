@@ -13,7 +13,7 @@ import torch
 
 import marl
 from marl.config.layers import build_config
-from marl.experience.pool import Order
+from marl.experience.collector import Order
 from marl.experience.workers import ProcessPool
 from marl.negotiation.team import TeamPolicy
 from marl.training.environments import common_spec

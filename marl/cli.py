@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # A flag that was not given must stay out of the result, so that a file or a preset can set it.
         super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e2 for a flag
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")

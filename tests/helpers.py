@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from marl.config.layers import build_config
 from marl.envs.spec import EnvSpec
-from marl.experience.pool import LocalPool, Order
+from marl.experience.collector import Order
+from marl.experience.pool import LocalPool
 from marl.negotiation.history import View, empty_history
 from marl.negotiation.team import TeamPolicy
 from marl.runs import checkpoints

@@ -60,5 +60,3 @@ def _check_together(config: Config) -> None:
         raise UsageError(f"--noise-min ({config.noise_min}) is above --noise-max ({config.noise_max}).")
     if config.use_state and not config.centralised:
         raise UsageError("--use-state needs a centralised critic: --algo maddpg or mappo.")
-    if config.distribution == "beta" and config.initial_std >= 0.57:
-        raise UsageError("A Beta policy cannot be wider than uniform: keep --initial-std under 0.57.")

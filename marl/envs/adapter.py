@@ -43,6 +43,11 @@ class Adapter(BatchedEnv):
             observations, infos = _reset(self._envs[copy], seed)
             self._acting[copy] = list(self._envs[copy].agents)
             self._read(sight, row, copy, [], observations, infos)
+            if self.spec.layout.heads and infos and not self.masks_in_infos:
+                self.masks_in_infos = any(
+                    "action_mask" in (infos.get(agent) or {}) and not isinstance(observations[agent], Mapping)
+                    for agent in self._acting[copy]
+                )
         return sight
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
@@ -51,8 +56,8 @@ class Adapter(BatchedEnv):
         terminated, truncated = np.zeros((2, *sight.alive.shape), bool)
         for row, copy in enumerate(copies.tolist()):
             env, acted = self._envs[copy], {agent: spec.index(agent) for agent in self._acting[copy]}
-            observations, paid, ended, cut_off, infos = env.step(
-                {agent: to_native(spec.action_spaces[i], actions[row, i]) for agent, i in acted.items()}
+            observations, paid, ended, cut_off, infos = _step(
+                env, {agent: to_native(spec.action_spaces[i], actions[row, i]) for agent, i in acted.items()}
             )
             acting = [agent for agent in env.agents if not (ended.get(agent) or cut_off.get(agent))]
             self._acting[copy], staying, out_of_time, leaving = acting, set(acting), False, []
@@ -84,7 +89,11 @@ class Adapter(BatchedEnv):
             sight.alive[row, self.spec.index(agent)] = True
         if self.spec.position_size:
             infos = _with_positions(env, infos)
-        self.spec.read(sight, row, acting + leaving, observations, infos or {})
+        if stuck := self.spec.read(sight, row, acting + leaving, observations, infos or {}):
+            raise UsageError(
+                f"The action mask of {stuck[0]} allows no action. Leave one open, such as a no-op. "
+                "Turn-based games are not supported."
+            )
         if self.spec.state_size and (acting or out_of_time):  # some have no state once all have terminated
             try:
                 sight.state[row] = np.ravel(env.state())
@@ -96,11 +105,11 @@ class Adapter(BatchedEnv):
             return None
         try:
             frame = self._envs[copy].render()
-        except Exception:  # a picture is never worth a run; the caller says that there is none
+        except NotImplementedError:
             return None
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
             return None
-        return frame[..., :3].astype(np.uint8)
+        return (frame[..., :3] * (255 if frame.dtype.kind == "f" and frame.max() <= 1 else 1)).astype(np.uint8)
 
     def close(self) -> None:
         if not self._open:
@@ -136,13 +145,24 @@ def _reset(env: Any, seed: int) -> tuple[Mapping, Mapping]:
     return result
 
 
+def _step(env: Any, actions: dict) -> tuple[Mapping, Mapping, Mapping, Mapping, Mapping]:
+    result = env.step(actions)
+    if not (isinstance(result, tuple) and len(result) == 5 and all(hasattr(part, "get") for part in result[:4])):
+        raise UsageError("step() must return five dicts: observations, rewards, terminations, truncations, infos.")
+    if result[1] and actions.keys().isdisjoint(result[1]) and set(env.possible_agents).isdisjoint(result[1]):
+        raise UsageError(f"step() must key its rewards by agent ({next(iter(actions))!r}), not {list(result[1])}.")
+    return result
+
+
 def _spec(env: Any, options: BatchOptions) -> EnvSpec:
+    if not all(callable(getattr(env, name, None)) for name in ("observation_space", "action_space")):
+        raise UsageError("A ParallelEnv needs the methods observation_space(agent) and action_space(agent).")
     metadata = getattr(env, "metadata", {})
     walkers = str(metadata.get("name")).startswith("multiwalker")
     spec = EnvSpec.of(
         {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents},
         topology=metadata.get("topology", "line" if walkers else "full"),
-        fps=metadata.get("render_fps") or 30,
+        fps=float(metadata.get("render_fps") or 30),
     )
     if options.positions:
         infos = _with_positions(env, _reset(env, 0)[1])

@@ -1,6 +1,7 @@
 """The one interface behind which every environment sits."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,6 +21,14 @@ class BatchOptions:
     draw: bool = False  # frames will be asked for
     positions: bool = False  # fill Sight.positions
     state: bool = False  # fill Sight.state
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """An argument, checked."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool) and least <= value <= (most or value):
+        return int(value)
+    limits = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise UsageError(f"{name} must be a whole number {limits}, not {value!r}.")
 
 
 @dataclass
@@ -56,6 +65,8 @@ class BatchedEnv(ABC):
 
     A subclass writes `_begin`, `_advance` and, if it can draw, `render`.
     """
+
+    masks_in_infos = False  # found out by the first `begin`
 
     def __init__(self, spec: EnvSpec, options: BatchOptions) -> None:
         self.spec = spec
@@ -126,6 +137,26 @@ class BatchedEnv(ABC):
         if len(ended):
             sight[ended] = self.begin(ended)
         return _step(sight, outcome)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Everything that decides what happens next. Only built-in environments have this."""
+        return {name: array.copy() for name, array in self._all_state().items()}
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        own = self._all_state()
+        for name, array in own.items():
+            if name not in state or np.shape(state[name]) != array.shape:
+                raise UsageError(f"That state is from another environment or number of copies: {name} does not fit.")
+        for name, array in own.items():
+            array[:] = state[name]
+
+    def _all_state(self) -> dict[str, np.ndarray]:
+        episodes = {"lengths": self._lengths, "alive": self._alive, "seeds": self._episode_seeds.counters}
+        return episodes | self._state_arrays()
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        """The arrays, themselves, that hold a subclass's state."""
+        raise UsageError("The state of a PettingZoo or Gymnasium environment cannot be saved.")
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """From an ENV string or a factory to a batch of environments."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -7,16 +8,18 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import cloudpickle
 import gymnasium
 import pettingzoo
 
 from marl import references
 from marl.envs.adapter import TURN_BASED, Adapter
-from marl.envs.batched import BatchedEnv, BatchOptions
+from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.parallel import SingleCopy
 from marl.errors import UsageError, did_you_mean, in_one_line
 
 EnvSource: TypeAlias = str | Callable[..., Any]
+_REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry]
 
 # Written as batches. Each class takes BatchOptions, then the environment's keyword arguments.
 GAMES = {
@@ -45,10 +48,8 @@ def make_batched(
     draw: bool = False,
 ) -> BatchedEnv:
     """`copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
-    for name, value, least in (("copies", copies, 1), ("seed", seed, 0)):
-        if not hasattr(value, "__index__") or value < least:
-            raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return build(env, env_kwargs or {}, BatchOptions(copies, seed, draw=draw))
+    options = BatchOptions(whole_number("copies", copies, 1), whole_number("seed", seed, 0), draw=draw)
+    return build(env, env_kwargs or {}, options)
 
 
 def build(env: EnvSource, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
@@ -82,6 +83,24 @@ def register_builtins() -> None:
             pettingzoo.register("parallel", name, entry_point)
 
 
+def export_registrations() -> list[dict[str, bytes]]:
+    """What this process has registered, for a worker: ids from the user's script exist nowhere else."""
+    exported: list[dict[str, bytes]] = [{} for _ in _REGISTRIES]
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in registry.items():
+            with contextlib.suppress(Exception):  # if the run needs it, the worker will say that it is unknown
+                entries[name] = cloudpickle.dumps(entry)
+    return exported
+
+
+def import_registrations(exported: list[dict[str, bytes]]) -> None:
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in entries.items():
+            if name not in registry:
+                with contextlib.suppress(Exception):
+                    registry[name] = cloudpickle.loads(entry)
+
+
 def _single_copy(name: str, render_mode: str | None = None, **kwargs: Any) -> SingleCopy:
     options = BatchOptions(draw=render_mode is not None, positions=True, state=True)
     return SingleCopy(name, _build_builtin(name, kwargs, options), render_mode)
@@ -110,6 +129,8 @@ def _factory(env: EnvSource) -> Callable[..., Any]:
         return env
     if not isinstance(env, str):
         raise UsageError(f"env must be an id or a function that makes one, not a {type(env).__name__}.")
+    if re.fullmatch(r"[\w.]+:[\w/.-]+-v\d+", env):  # Gymnasium's own form: import a module, then use its id
+        return functools.partial(gymnasium.make, env, disable_env_checker=True)
     if ":" in env:
         return references.load(env)
     if env.startswith("mpe/"):

@@ -1,5 +1,6 @@
 """Gymnasium spaces as plain data, so that they can be compared, saved and rebuilt with no environment."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -18,6 +19,8 @@ def describe(space: spaces.Space, agent: str, *, is_action: bool) -> Description
     if isinstance(space, spaces.Box):
         box: Description = {"type": "Box", "shape": list(space.shape)}
         return box | _action_bounds(space, agent) if is_action else box
+    if is_action and isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and abs(space.start).max() > 2**23:
+        raise UsageError(f"The actions of {agent} are numbered from too far out for float32. Start them near zero.")
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
@@ -71,3 +74,25 @@ def leaves(space: spaces.Space) -> Iterator[spaces.Space]:
             yield from leaves(part)
     else:
         yield space
+
+
+def flatten(space: spaces.Space, value: Any) -> np.ndarray:
+    """An observation as one row, with discrete values one-hot. Raises ValueError if it does not fit."""
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([flatten(part, value[key]) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return np.concatenate([flatten(part, own) for part, own in zip(space, value, strict=True)])
+    is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    row, size = np.asarray(value, np.int64 if is_discrete else np.float32).ravel(), math.prod(space.shape or ())
+    if row.size != size:
+        raise ValueError(f"it has {row.size} values, not {size}")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts, chosen = (
+            np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec),
+            row - space.start.ravel(),
+        )
+        if ((chosen < 0) | (chosen >= counts)).any():
+            raise ValueError(f"{value} is not in {space}")
+        row = np.zeros(counts.sum(), np.float32)
+        row[counts.cumsum() - counts + chosen] = 1
+    return row

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from marl.arrays import Array, Arrays
 from marl.envs.actions import ActionLayout, mask_rows
-from marl.envs.spaces import Description, describe, rebuild
-from marl.errors import RunError, UsageError, did_you_mean, in_one_line
+from marl.envs.spaces import Description, describe, flatten, rebuild
+from marl.errors import UsageError, did_you_mean
 
 MAX_OBSERVATION_SIZE = 50_000
 
@@ -36,7 +36,8 @@ class EnvSpec:
     actions: list[Description]
     position_size: int = 0
     state_size: int = 0
-    topology: str = field(default="full", compare=False)  # the one that the environment suggests
+    masks_in_infos: bool = field(default=False, compare=False)
+    topology: Any = field(default="full", compare=False)  # the one that the environment suggests
     fps: float = field(default=30, compare=False)
 
     @classmethod
@@ -98,42 +99,42 @@ class EnvSpec:
             np.zeros((copies, self.state_size), np.float32),
         )
 
-    def read(self, sight: Sight, row: int, agents: Iterable[Any], observations: Mapping, infos: Mapping) -> None:
-        """Fill one row of `sight`, whose `alive` is already set, from PettingZoo's dicts."""
+    def read(self, sight: Sight, row: int, agents: Iterable[Any], observations: Mapping, infos: Mapping) -> list[Any]:
+        """Fill one row of `sight`, whose `alive` is already set, from PettingZoo's dicts.
+
+        Returns the live agents whose masks allow nothing. In a last observation that is common, and harmless.
+        """
+        stuck = []
         for agent in agents:
-            index = self.index(agent)
+            index, info = self.index(agent), infos.get(agent) or {}
             try:
-                flat: Any = spaces.flatten(self.observation_spaces[index], observations[agent])
-                if flat.size != self.observation_sizes[index]:
-                    raise ValueError(f"it has {flat.size} values, not {self.observation_sizes[index]}")
+                flat = flatten(self.observation_spaces[index], observations[agent])
             except (ValueError, TypeError, KeyError, IndexError) as error:
-                problem = in_one_line(error) if agent in observations else "there is none"
+                problem = f"{type(error).__name__}: {error}" if agent in observations else "there is none"
                 raise UsageError(f"The observation of {agent} does not fit its space: {problem}") from error
             sight.observations[row, index, : flat.size] = flat
             if self.layout.heads:
-                self._read_mask(sight, row, index, observations[agent], infos.get(agent) or {})
+                can_act = self._read_mask(sight.masks[row, index], index, observations[agent], info)
+                stuck += [] if can_act or not sight.alive[row, index] else [agent]
             if self.position_size:
-                position = (infos.get(agent) or {}).get("position")
-                if position is not None:
-                    sight.positions[row, index] = np.ravel(position)
+                if info.get("position") is not None:
+                    sight.positions[row, index] = np.ravel(info["position"])
                 elif sight.alive[row, index]:
                     raise UsageError(f'A nearest:K topology needs infos["{agent}"]["position"].')
+        return stuck
 
-    def _read_mask(self, sight: Sight, row: int, index: int, observation: Any, info: Mapping) -> None:
+    def _read_mask(self, masks: np.ndarray, index: int, observation: Any, info: Mapping) -> bool:
         mask = observation.get("action_mask") if isinstance(observation, Mapping) else None
         mask = info.get("action_mask") if mask is None else mask
-        sight.masks[row, index] = self.layout.exists[index]
+        masks[:] = self.layout.exists[index]
         if mask is None:
-            return
+            return True
         try:
             rows = mask_rows(self.action_spaces[index], mask)
         except (ValueError, TypeError, AttributeError) as error:
             raise UsageError(f"The action mask of {self.agents[index]} does not fit: {error}.") from error
+        if not all(allowed.any() for allowed in rows):
+            return False
         for head, allowed in enumerate(rows):
-            if allowed.any():
-                sight.masks[row, index, head, : len(allowed)] = allowed
-            elif sight.alive[row, index]:  # a last observation often allows nothing, and that is harmless
-                raise RunError(
-                    f"The action mask of {self.agents[index]} allows no action. Leave one open, such as a "
-                    "no-op. If its agents take turns, the game is not supported."
-                )
+            masks[head, : len(allowed)] = allowed
+        return True

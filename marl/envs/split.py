@@ -40,7 +40,10 @@ class _Body(ParallelEnv):
         return self._share(observation), dict.fromkeys(self.agents, info)
 
     def step(self, actions: dict) -> tuple[dict, dict, dict, dict, dict]:
-        observation, reward, terminated, truncated, info = self.env.step(self._join(actions))
+        result = self.env.step(self._join(actions))
+        if len(result) != 5:
+            raise UsageError("step() must return (observation, reward, terminated, truncated, info).")
+        observation, reward, terminated, truncated, info = result
         everyone = self.possible_agents
         if terminated or truncated:
             self.agents = []

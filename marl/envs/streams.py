@@ -23,11 +23,15 @@ class Streams:
     def seed(self, copies: np.ndarray, seeds: np.ndarray) -> None:
         self.counters[copies] = scramble(seeds.astype(np.uint64) + GOLDEN)
 
-    def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
-        """[copy, count] in [0, 1)."""
+    def bits(self, copies: np.ndarray, count: int) -> np.ndarray:
+        """[copy, count] of uint64."""
         counters = self.counters[copies, None] + GOLDEN * np.arange(1, count + 1, dtype=np.uint64)
         self.counters[copies] = counters[:, -1]
-        return (scramble(counters) >> np.uint64(11)) * 2.0**-53
+        return scramble(counters)
+
+    def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
+        """[copy, count] in [0, 1)."""
+        return (self.bits(copies, count) >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 class Purpose(IntEnum):
@@ -39,6 +43,7 @@ class Purpose(IntEnum):
     LEARNING = 3
     EVALUATION = 4
     FINAL_SCORE = 5
+    GLANCE = 6
 
 
 def derive_seed(*keys: int) -> int:

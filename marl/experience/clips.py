@@ -18,6 +18,7 @@ class Clip:
         self.stride = int(np.ceil(fps / MAX_FPS))
         self.frames: list[bytes] = []
         self.length = 0  # frames that went by, kept or not
+        self.problem = ""  # why drawing failed, if it did
         self._size: tuple[int, int] | None = None
 
     @property

@@ -1,5 +1,9 @@
 """The loop that plays a batch of copies. Training, workers and evaluation all use it."""
 
+import math
+import time
+from dataclasses import dataclass
+
 import numpy as np
 
 from marl.envs.batched import BatchedEnv, Outcome
@@ -10,20 +14,29 @@ from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.history import View, empty_history, remember
 
 
+@dataclass(frozen=True)
+class Order:
+    steps: int  # at least this many; a pool shares them among its collectors
+    whole_episodes: bool  # then each copy plays its episode out
+    random_steps: int = 0  # the first so many are random
+    env: int = 0  # which of a pool's environments
+    seconds: float = math.inf  # the run's time is up after this, so stop wherever the episodes are
+
+
 class Collector:
     def __init__(self, env: BatchedEnv, behaviour: Greedy, scores: Scorekeeper, first_lane: int = 0) -> None:
         self.env, self.behaviour, self.scores = env, behaviour, scores
         self._policy, self._first_lane = behaviour.policy, first_lane
         self._view = self._begin(env.everyone)
 
-    def collect(self, steps: int, whole_episodes: bool, at_random: bool = False) -> Rollout:
-        """Take at least `steps` steps. With `whole_episodes`, each copy then plays its episode out."""
-        playing, taken = self.env.everyone, 0
+    def collect(self, order: Order) -> Rollout:
+        playing, taken, deadline = self.env.everyone, 0, time.monotonic() + order.seconds
         moves, sequels, episodes = [], [], [self.scores.finish(playing[:0])]
         while len(playing):
-            move, sequel, length = self._move(playing, at_random)
+            move, sequel, length = self._move(playing, at_random=taken < order.random_steps)
             taken += length
-            stopping = (move.ended | (not whole_episodes)) & (taken >= steps)
+            stopping = (move.ended | (not order.whole_episodes)) & (taken >= order.steps)
+            stopping |= time.monotonic() > deadline
             move.cut |= stopping
             moves.append(move)
             sequels.append(sequel[move.cut])

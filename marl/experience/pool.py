@@ -1,7 +1,7 @@
 """Where collectors run. `Pool` is all that training knows about that."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -12,18 +12,10 @@ from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Exploring, Sampling
-from marl.experience.collector import Collector
+from marl.experience.collector import Collector, Order
 from marl.experience.rollout import Rollout
 from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.team import TeamPolicy
-
-
-@dataclass(frozen=True)
-class Order:
-    steps: int  # at least, over the whole pool
-    whole_episodes: bool
-    at_random: bool = False
-    env: int = 0  # which training environment
 
 
 class Pool(Protocol):
@@ -68,8 +60,8 @@ class LocalPool:
 
     def collect(self, weights: dict[str, np.ndarray], order: Order) -> Rollout:
         self._policy.load_weights(weights)
-        share = -(-order.steps // self._workers)
-        return self._collectors[order.env].collect(share, order.whole_episodes, order.at_random)
+        steps, random_steps = (-(-total // self._workers) for total in (order.steps, order.random_steps))
+        return self._collectors[order.env].collect(replace(order, steps=steps, random_steps=random_steps))
 
     def close(self) -> None:
         self._envs.close()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from marl.envs.batched import BatchedEnv
+from marl.errors import in_one_line
 from marl.experience.clips import Clip
 from marl.experience.rollout import Episodes
 
@@ -40,7 +41,10 @@ class Scorekeeper:
 
     def _film(self, copy: int) -> None:
         clip = self._running.clips[copy]
-        clip.add(self._env.render(copy) if clip.wants_frame else None)
+        try:
+            clip.add(self._env.render(copy) if clip.wants_frame and not clip.problem else None)
+        except Exception as error:  # a picture is never worth a run
+            clip.problem = in_one_line(error)
 
     def _blank(self, count: int) -> Episodes:
         shape = (count, len(self._env.spec.agents))

@@ -11,6 +11,7 @@ import traceback
 from typing import BinaryIO
 
 from marl import references
+from marl.envs.registry import import_registrations
 from marl.errors import RunError, UsageError
 
 _PR_SET_PDEATHSIG = 1
@@ -26,7 +27,9 @@ def serve(inbox: BinaryIO, outbox: BinaryIO) -> None:
 
         torch.set_num_threads(1)
         with references.importing("The module that defines the environment"):
-            spec, config, worker = pickle.loads(requests.get())
+            registered, job = pickle.loads(requests.get())
+            spec, config, worker = pickle.loads(job)
+            import_registrations(registered)
         torch.manual_seed(config.seed + worker)  # for the user's own modules
         pool = LocalPool(spec, config, worker)
         _send(outbox, None, None)

@@ -10,6 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -17,9 +18,10 @@ import cloudpickle
 import numpy as np
 
 from marl.config.settings import Config
+from marl.envs.registry import export_registrations
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, in_one_line
-from marl.experience.pool import Order
+from marl.experience.collector import Order
 from marl.experience.rollout import Rollout
 
 START_SECONDS = 120  # on top of the timeout: importing torch and compiling the simulator take a while
@@ -40,8 +42,12 @@ serve(inbox, outbox)
 class ProcessPool:
     def __init__(self, spec: EnvSpec, config: Config) -> None:
         self._timeout = config.worker_timeout
+        registered = export_registrations()
         try:
-            jobs = [cloudpickle.dumps((spec, config, worker)) for worker in range(config.workers)]
+            jobs = [
+                pickle.dumps((registered, cloudpickle.dumps((spec, config, worker))))
+                for worker in range(config.workers)
+            ]
         except Exception as error:
             raise UsageError(
                 f"The environment's factory cannot be sent to a worker ({in_one_line(error)}). "
@@ -75,7 +81,7 @@ class ProcessPool:
     def _ask_all(self, requests: list[bytes], timeout: float) -> list[Any]:
         self._idle = False
         answers = [self._threads.submit(self._ask, worker, request) for worker, request in enumerate(requests)]
-        done, late = wait(answers, timeout, FIRST_EXCEPTION)
+        done, late = wait(answers, min(timeout, threading.TIMEOUT_MAX), FIRST_EXCEPTION)
         results = [answer.result() for answer in answers if answer in done]
         if late:
             raise RunError(

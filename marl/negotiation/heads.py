@@ -15,6 +15,7 @@ from marl.envs.actions import ActionLayout
 from marl.negotiation.revisers import IMPOSSIBLE
 from marl.negotiation.roster import Roster
 
+_NEARLY_UNIFORM = 1.0  # the least concentration at which a Beta starts
 _INSIDE = 1 - 1e-6  # a Beta density has no logarithm on its very edge
 
 
@@ -28,7 +29,7 @@ class ActionHead(nn.Module):
         super().__init__()
         self.layout, self.is_beta = layout, config.distribution == "beta"
         # A Gaussian's deviation, or a Beta's concentration k, for which the centred variance is 1 / (k + 3).
-        spread = config.initial_std**-2 - 3 if self.is_beta else config.initial_std
+        spread = max(config.initial_std**-2 - 3, _NEARLY_UNIFORM) if self.is_beta else config.initial_std
         self.log_spread = nn.Parameter(torch.full((roster.groups, layout.continuous), math.log(spread)))
         self.register_buffer("in_use", torch.as_tensor(layout.in_use).float(), persistent=False)
         self.register_buffer("group_of", torch.as_tensor(roster.group_of), persistent=False)

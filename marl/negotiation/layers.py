@@ -64,7 +64,9 @@ class PerGroup(nn.Module):
         super().__init__()
         make, self.role, self.outputs = references.load(factory), role, outputs
         try:
-            self.members = nn.ModuleList([make(*arguments) for _ in range(roster.groups)])
+            self.members = nn.ModuleList(
+                [make(*arguments) for _ in range(roster.groups)]
+            ).eval()  # reruns must be exact
         except Exception as error:
             raise UsageError(f"Cannot make a torch module from your {role}: {in_one_line(error)}") from error
         self._agents = [np.flatnonzero(roster.group_of == group).tolist() for group in range(roster.groups)]

@@ -65,7 +65,11 @@ class Policy:
             return {}
         sight = spec.blank(1)
         sight.alive[0, [spec.index(agent) for agent in acting]] = True
-        spec.read(sight, 0, acting, observations, infos or {})
+        if spec.masks_in_infos and infos is None:
+            raise UsageError("This environment gives its action masks in infos. Call act(..., infos=infos).")
+        for agent in spec.read(sight, 0, acting, observations, infos or {}):
+            sight.alive[0, spec.index(agent)] = False  # with nothing allowed, it must have just left
+            acting.remove(agent)
         if not np.isfinite(sight.observations).all():
             agent = spec.agents[np.argwhere(~np.isfinite(sight.observations))[0, 1]]
             raise UsageError(f"The observation of {agent} holds a NaN or an infinity.")
@@ -129,7 +133,8 @@ def describe_policy(team: TeamPolicy) -> dict[str, Any]:
     """What `load_policy` needs, besides the weights, as JSON data."""
     settings = {field.name: getattr(team.config, field.name) for field in dataclasses.fields(PolicyConfig)}
     settings = {name: references.describe(value) if callable(value) else value for name, value in settings.items()}
-    return {"env": dataclasses.asdict(team.spec), "policy": settings}
+    env = dataclasses.replace(team.spec, topology=team.config.topology)  # a suggestion need not be plain data
+    return {"env": dataclasses.asdict(env), "policy": settings}
 
 
 def load_policy(

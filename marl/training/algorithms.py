@@ -5,13 +5,15 @@ from typing import Protocol
 
 from marl.config.settings import Config
 from marl.envs.streams import Purpose, derive_seed
-from marl.experience.pool import Order, count_lanes
+from marl.experience.collector import Order
+from marl.experience.pool import count_lanes
 from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout
 from marl.learners.ddpg import DDPG
 from marl.learners.ppo import PPO
 from marl.negotiation.team import TeamPolicy
 from marl.training.budget import Budget
+from marl.training.environments import first_impressions
 
 
 class Algorithm(Protocol):
@@ -32,10 +34,10 @@ class OffPolicy:
         self.replay = Replay(policy.spec, config.replay_size, count_lanes(config), config.history, config.n_step)
 
     def order(self, budget: Budget) -> Order:
-        every, at_random = self._config.update_every, budget.steps < self._config.warmup
+        every, random_steps = self._config.update_every, max(0, self._config.warmup - budget.steps)
         if isinstance(every, str):
-            return Order(1, whole_episodes=True, at_random=at_random)
-        return Order(budget.at_most(every), whole_episodes=False, at_random=at_random)
+            return Order(1, whole_episodes=True, random_steps=random_steps)
+        return Order(budget.at_most(every), whole_episodes=False, random_steps=random_steps)
 
     def learn(self, rollout: Rollout, budget: Budget) -> Iterator[dict[str, float]]:
         config, learner, device = self._config, self.learner, self._policy.device
@@ -53,6 +55,8 @@ class OffPolicy:
 class OnPolicy:
     def __init__(self, policy: TeamPolicy, config: Config) -> None:
         self._policy, self._config = policy, config
+        if config.normalise_observations:  # or the first batch would be learned in units that then change
+            policy.senses.update(first_impressions(policy.spec, config).to(policy.device))
         self.learner = PPO(policy, config, config.centralised, derive_seed(config.seed, Purpose.LEARNING))
 
     def order(self, budget: Budget) -> Order:

@@ -1,5 +1,6 @@
 """How far a run has come, and when periodic work is due."""
 
+import math
 import time
 
 
@@ -16,8 +17,8 @@ class Budget:
         return time.monotonic() - self._start
 
     @property
-    def out_of_time(self) -> bool:
-        return self._seconds is not None and self.seconds >= self._seconds
+    def seconds_left(self) -> float:
+        return math.inf if self._seconds is None else self._seconds - self.seconds
 
     @property
     def progress(self) -> float:

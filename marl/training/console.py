@@ -1,5 +1,6 @@
 """What a run says in the terminal."""
 
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ class Console:
     def table(self, rows: Mapping[str, str]) -> None:
         if not self._quiet:
             width = max(map(len, rows))
-            print("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()), flush=True)
+            _say("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()))
 
     def notice(self, text: str) -> None:
         """Said once, even when quiet."""
@@ -47,10 +48,17 @@ class Console:
             self._bar.update(self._bar.task_ids[0], completed=done, description=text)
         elif done >= 1 or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            print(f"{done:4.0%}  {text}", flush=True)
+            _say(f"{done:4.0%}  {text}")
 
     def end_progress(self) -> None:
         if self._bar is not None:
             self._bar.stop()
         if not self._quiet:
-            print()
+            _say("")
+
+
+def _say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # whoever was reading has gone, which is no reason to lose a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -61,7 +61,9 @@ class Journal:
         paths = []
         for index in np.flatnonzero(episodes.clips).tolist():
             clip = episodes.clips[index]
-            if clip.frames:
+            if clip.problem:
+                self._console.notice(f"No GIF: render() raised {clip.problem}")
+            elif clip.frames:
                 paths.append(write_gif(self._folder, clip, first + index, step, episodes.mean_returns[index], prefix))
             else:
                 self._console.notice('No GIFs: the environment draws no picture with render_mode="rgb_array".')

@@ -45,21 +45,23 @@ class Loop:
     journal: Journal
     console: Console
     budget: Budget
+    interrupts: Interrupts
     best: Best | None = None
 
     def run(self) -> Best:
         """Train until the budget is spent. After Ctrl-C, save and raise KeyboardInterrupt."""
-        with Interrupts() as self._interrupts:
-            try:
-                self._train()
-            except KeyboardInterrupt:
-                with self._interrupts.held():
-                    self._save("latest")
-                    if self.budget.steps > self.journal.logged_step:
-                        self._log({})
-                raise
-            finally:
-                self.console.end_progress()
+        try:
+            self._train()
+        except KeyboardInterrupt:
+            with self.interrupts.held():
+                self._save("latest")
+                if self.budget.steps > self.journal.logged_step:
+                    self._log({})
+            raise
+        finally:
+            self.console.end_progress()
+        if not self.algorithm.learner.counts["policy_updates"]:
+            self.console.notice("The budget ran out before the first policy update, so nothing was learned.")
         assert self.best is not None  # the last iteration always evaluates
         return self.best
 
@@ -86,20 +88,19 @@ class Loop:
 
     def _collect(self, env: int) -> Rollout:
         start = time.perf_counter()
-        rollout = self.pool.collect(
-            self.policy.weights(), dataclasses.replace(self.algorithm.order(self.budget), env=env)
-        )
+        order = dataclasses.replace(self.algorithm.order(self.budget), env=env, seconds=self.budget.seconds_left)
+        rollout = self.pool.collect(self.policy.weights(), order)
         self.journal.averages.add("time/step_ms", 1000 * (time.perf_counter() - start), rollout.steps)
-        with self._interrupts.held():
+        with self.interrupts.held():
             self.budget.steps += rollout.steps
             self.journal.add_episodes(rollout.episodes, env, self.budget.steps)
         return rollout
 
     def _learn(self, rollout: Rollout) -> None:
         updates = self.algorithm.learn(rollout, self.budget)
-        while not self.budget.out_of_time:
+        while self.budget.seconds_left > 0:
             start = time.perf_counter()
-            with self._interrupts.held():
+            with self.interrupts.held():
                 metrics = next(updates, None)
             if metrics is None:
                 return
@@ -116,7 +117,7 @@ class Loop:
 
     def _log(self, metrics: dict[str, float]) -> None:
         budget = self.budget
-        with self._interrupts.held():
+        with self.interrupts.held():
             self.journal.write_row(
                 budget.steps, {"seconds": budget.seconds, **self.algorithm.learner.counts, **metrics}
             )
@@ -129,7 +130,7 @@ class Loop:
             "episodes": self.journal.episodes,
             **more,
         }
-        with self._interrupts.held():
+        with self.interrupts.held():
             state = {"policy": self.policy.state_dict(), "learner": self.algorithm.learner.state_dict()}
             checkpoints.save(self.folder, name, facts | describe_policy(self.policy), state)
         self._saved_at = self.budget.seconds

@@ -27,6 +27,7 @@ from marl.training.budget import Budget
 from marl.training.console import Console
 from marl.training.environments import common_spec, labels
 from marl.training.evaluation import Evaluator, mean_score
+from marl.training.interrupts import Interrupts
 from marl.training.journal import Journal
 from marl.training.loop import Best, Loop
 
@@ -70,7 +71,8 @@ def start(config: Config, name: str | None = None) -> Run:
         journal = Journal(folder, spec.agents, env_labels, console)
         stack.callback(journal.close)
         budget = Budget(config.steps, config.minutes)
-        loop = Loop(config, folder, policy, algorithm, pool, Evaluator(spec, config), journal, console, budget)
+        evaluator, interrupts = Evaluator(spec, config), stack.enter_context(Interrupts())
+        loop = Loop(config, folder, policy, algorithm, pool, evaluator, journal, console, budget, interrupts)
         try:
             return _conclude(loop, loop.run())
         except RunError as error:

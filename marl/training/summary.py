@@ -36,8 +36,6 @@ def notices(config: Config) -> Iterator[str]:
     idle = [flag(f.name) for f in others if f.name not in shared and getattr(config, f.name) != f.default]
     if idle:
         yield f"{config.algo} does not use {', '.join(idle)}."
-    if not config.on_policy and config.steps is not None and config.steps <= config.warmup:
-        yield f"The whole run is within the --warmup of {config.warmup:,} steps, so it will learn next to nothing."
 
 
 def closing(loop: Loop, best: Best, score: float, gifs: list[Path]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from pettingzoo.utils.conversions import parallel_to_aec
 
 import marl
-from marl import RunError, UsageError
+from marl import UsageError
 from marl.envs.actions import ActionLayout, mask_rows, to_flat, to_native
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
@@ -135,6 +135,9 @@ SHARED = Stage()
             "100,800 values, and the limit is 50,000. Shrink",
         ),
         (lambda: Seeing(spaces.Box(0, 1, (3,)), np.zeros(2)), "does not fit its space.*2 values, not 3"),
+        (lambda: Seeing(spaces.Discrete(3), -1), r"-1 is not in Discrete\(3\)"),
+        (lambda: Seeing(spaces.MultiDiscrete([3, 3]), [3, 2]), "is not in MultiDiscrete"),
+        (lambda: Stage(actions=spaces.Discrete(3, start=20_000_001)), "Start them near zero"),
         ("classic/tictactoe-v3", "turn-based"),
         (turn_based, "turn-based"),
         (lambda: SHARED, "same environment twice"),
@@ -171,7 +174,7 @@ def test_bad_actions_are_refused(actions, complaint):
 
 
 def test_a_mask_that_allows_nothing_is_an_error():
-    with pytest.raises(RunError, match="mask of a allows no action"):
+    with pytest.raises(UsageError, match="mask of a allows no action"):
         marl.make_batched(lambda: Stage(actions=spaces.Discrete(1), masks="info")).reset()
 
 
@@ -208,3 +211,22 @@ def test_the_legs_drive_one_body_and_each_sees_only_its_own_joints():
 def test_a_body_must_be_split_without_overlap():
     with pytest.raises(UsageError, match="each index from 0 to 0 to one agent"):
         marl.split_body(gymnasium.make("Pendulum-v1"), observations={"a": [0], "b": [1]}, actions={"a": [0], "b": [0]})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda r: r[:4], "five dicts"),
+        (lambda r: (r[0], 1.0, *r[2:]), "five dicts"),
+        (lambda r: (r[0], {0: 1}, *r[2:]), "by agent"),
+    ],
+)
+def test_a_malformed_step_is_named(spoil, complaint):
+    class Spoiled(Stage):
+        def step(self, actions):
+            return spoil(super().step(actions))
+
+    batch = marl.make_batched(Spoiled)
+    batch.reset()
+    with pytest.raises(UsageError, match=complaint):
+        batch.step(np.zeros((1, 3, 2)))

@@ -115,6 +115,16 @@ def test_each_copy_explores_at_its_own_level(noise, correlation):
 
 def test_warmup_actions_are_uniform_whatever_the_policy():
     space = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(3)])
-    actions = Rig(lambda: Stage(actions=space)).collect(1000, at_random=True).moves.actions.reshape(-1, 4)
+    actions = Rig(lambda: Stage(actions=space)).collect(1000, random_steps=10**6).moves.actions.reshape(-1, 4)
     assert np.histogram(actions[:, 0], 4, (-1, 1))[0] / len(actions) == pytest.approx([0.25] * 4, abs=0.03)
     assert actions[:, 1:].mean(0) == pytest.approx([1 / 3] * 3, abs=0.03)
+
+
+def test_random_actions_end_with_the_warmup_even_mid_episode():
+    commits = Rig(Stage, copies=2).collect(random_steps=8).moves.choices.commits
+    assert commits.any((1, 2)).tolist() == ([False] * 4 + [True] * 2) * 2
+
+
+def test_an_endless_episode_is_cut_when_the_runs_time_is_up():
+    rollout = Rig(lambda: Stage({"a": (0, -1, "")}), copies=2).collect(seconds=-1)
+    assert rollout.steps == 2 and rollout.moves.cut.all()

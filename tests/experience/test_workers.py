@@ -6,8 +6,10 @@ import sys
 import threading
 import time
 
+import gymnasium
 import psutil
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import marl
 from marl.cli import main
@@ -195,3 +197,9 @@ def test_a_factory_that_cannot_travel_is_refused(train):
     lock = threading.Lock()
     with pytest.raises(marl.UsageError, match="cannot be sent to a worker"):
         train(lambda: lock and Stage(), **BRIEF, workers=1)
+
+
+def test_an_id_registered_by_the_user_reaches_the_workers(train, monkeypatch):
+    entry = gymnasium.envs.registration.EnvSpec("Mine-v0", lambda: CartPoleEnv(), max_episode_steps=3)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", entry)
+    assert train("Mine-v0", **BRIEF, workers=1, worker_timeout=1e12).mean_return == 3

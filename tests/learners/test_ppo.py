@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -119,3 +120,19 @@ def test_what_is_stored_for_an_absent_agent_changes_no_update(algo):
             )
         )
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_the_first_batch_is_already_learned_in_normalised_units(train, normalise):
+    class Offset(gymnasium.Env):
+        observation_space, action_space = spaces.Box(99, 101, (1,)), spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            self.side = np.random.default_rng(seed).integers(2)
+            return [99 + 2 * self.side], {}
+
+        def step(self, action):
+            return [100], float(action == self.side), True, False, {}
+
+    run = train(Offset, algo="ppo", steps=1000, rounds=0, eval_episodes=100, normalise_observations=normalise)
+    assert (run.mean_return == 1) == normalise

@@ -58,3 +58,25 @@ def test_an_environment_that_cannot_draw_trains_with_one_notice(train, capsys):
     run = train(Stage, **BRIEF, gifs=True, gif_every=1)
     assert run.steps >= 120 and not (run.path / "gifs").exists()
     assert capsys.readouterr().err.count("No GIFs") == 1
+
+
+def test_a_render_that_raises_is_reported_and_the_run_goes_on(train, capsys):
+    class Clumsy(Stage):
+        def render(self):
+            raise KeyError("brush")
+
+    assert train(Clumsy, **BRIEF, gifs=True).steps >= 120
+    assert "render() raised KeyError: 'brush' (test_gifs.py" in capsys.readouterr().err
+
+
+def test_float_frames_and_numpy_metadata_work(train):
+    class Painter(Stage):
+        def __init__(self):
+            super().__init__()
+            self.metadata |= {"render_fps": np.int64(10), "topology": {"a": {"b"}}}
+
+        def render(self):
+            return np.full((4, 4, 3), 0.5)
+
+    (path,) = train(Painter, **BRIEF, gifs=True).path.glob("gifs/*")
+    assert [(picture.max(), delay) for picture, delay in play(path)] == [(127, 100)] * 7

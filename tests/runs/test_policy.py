@@ -148,3 +148,15 @@ def test_loading_prefers_the_best_falls_back_and_names_what_is_wrong(train, tmp_
     assert marl.load_policy(folder).agents == ["agent_0", "agent_1"]
     with pytest.raises(UsageError, match="not a run folder"):
         marl.load_policy(tmp_path)
+
+
+def test_masks_in_infos_are_required_and_an_empty_one_means_the_agent_has_left(train):
+    def make():
+        return Stage(COMINGS_AND_GOINGS, spaces.Discrete(6), "info")
+
+    policy, env = marl.load_policy(train(make, **BRIEF)), make()
+    observations, infos = env.reset(0)
+    with pytest.raises(UsageError, match="infos=infos"):
+        policy.act(observations)
+    observations, rewards, _, _, infos = env.step(policy.act(observations, infos=infos))
+    assert set(observations) == {"a", "b"} and set(policy.act(observations, rewards, infos=infos)) == {"b"}

@@ -7,6 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import marl
+from marl.learners import critics
+from marl.training.diagnostics import Rivalry
 from tests.envs.test_adapter import SPACES
 from tests.helpers import ALGORITHMS, BRIEF, Rig, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -44,8 +46,6 @@ def test_masks_hold_while_agents_come_and_go(train, algo, masks, action_repeat):
 
 @pytest.mark.parametrize("algo", ["ddpg", "maddpg"])
 def test_a_critic_is_never_asked_about_a_masked_action(train, algo, monkeypatch):
-    from marl.learners import critics
-
     asked = []
 
     def watch(method):
@@ -131,12 +131,11 @@ def test_mpe_gives_positions_and_state(train):
         ("mpe/simple_adversary-v3", "by-name", False),
         ("mpe/simple_spread-v4", "one", False),
         ("marl/recall-v0", "one", False),
+        (lambda: Stage(on_step=lambda stage, seen, rewards: rewards.update(a=1, b=-1)), "one", True),
     ],
 )
 def test_opposed_teammates_draw_a_warning(env, teams, warned):
-    from marl.training.diagnostics import Rivalry
-
     rig = Rig(env, teams=teams)
     rivalry = Rivalry(rig.policy.roster)
-    warnings = [rivalry.warning(rig.collect(at_random=True).moves) for _ in range(30)]
+    warnings = [rivalry.warning(rig.collect(random_steps=10**6).moves) for _ in range(40)]
     assert ["--teams" in text for text in warnings if text] == [True] * warned

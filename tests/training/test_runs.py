@@ -115,3 +115,8 @@ def test_a_bad_loss_is_named_and_the_checkpoint_kept(train, tmp_path, algo):
     with pytest.raises(RunError, match=r"The (critic|policy) loss is nan"):
         train(GAME, **BRIEF | {"steps": 999, "eval_every": 40}, algo=algo, critic=Souring, out=tmp_path)
     assert saved(tmp_path)["step"] > 0 and weights(tmp_path).isfinite().all()
+
+
+def test_a_run_too_short_to_learn_says_so(train, capsys):
+    train(GAME, **BRIEF | {"warmup": 500})
+    assert "nothing was learned" in capsys.readouterr().err

@@ -6,20 +6,13 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image, ImageDraw, ImageFont
 
-from marl.envs.batched import BatchedEnv, BatchOptions, Outcome
+from marl.envs.batched import BatchedEnv, BatchOptions, Outcome, whole_number
 from marl.envs.spec import EnvSpec, Sight
 from marl.envs.streams import Streams
-from marl.errors import UsageError
 
 WIDTH, ROW_HEIGHT, LEFT, RIGHT = 400, 40, 90, 370
 INK, FAINT, GOOD, BAD = "#22303c", "#c9d1d9", "#2e9e5b", "#d9534f"
 COLOURS = ["#3274d9", "#e8833a", "#8f5bd7", "#19a7a7", "#c2477f"]
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 class Game(BatchedEnv):
@@ -77,6 +70,9 @@ class Game(BatchedEnv):
         over = sight.alive & (self._lengths[copies, None] + 1 >= self.length)
         sight.alive &= ~over
         return Outcome(sight, rewards, terminated=over & self.ends_by_termination, truncated=over)
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        return {"secrets": self.secrets, "random": self.random.counters, "last_step": self._last_step}
 
     def _sight(self, copies: np.ndarray) -> Sight:
         sight, secrets = self.spec.blank(len(copies)), self.secrets[copies]

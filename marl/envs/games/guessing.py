@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
-from marl.envs.batched import BatchOptions
-from marl.envs.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, Game, whole_number
+from marl.envs.batched import BatchOptions, whole_number
+from marl.envs.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, Game
 
 
 class _Guessing(Game):

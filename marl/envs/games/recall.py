@@ -4,8 +4,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
-from marl.envs.batched import BatchOptions
-from marl.envs.games.game import Game, draw_buttons, whole_number
+from marl.envs.batched import BatchOptions, whole_number
+from marl.envs.games.game import Game, draw_buttons
 
 
 class Recall(Game):
