@@ -70,7 +70,7 @@ def _train(given: Mapping[str, Any], preset: Mapping[str, Any], name: str | None
 
 def _list_envs() -> None:
     for name, description in DESCRIPTIONS.items():
-        print(f"{name:<24}{description}")
+        print(f"{name:<28}{description}")
     print("\nAlso: PettingZoo ids (sisl/multiwalker-v10), Gymnasium ids (CartPole-v1), module:factory, file.py:factory")
 
 

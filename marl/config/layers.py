@@ -52,8 +52,12 @@ def read_values(raw: Mapping[str, Any], where: str = "") -> dict[str, Any]:
 def _check_together(config: Config) -> None:
     if not config.env:
         raise UsageError("Name an environment with --env. `marl envs` lists some.")
-    if len(config.env_kwargs) not in (1, len(config.env)):
-        raise UsageError(f"Give --env-kwargs once, or once for each of the {len(config.env)} environments.")
+    if any(config.eval_env_kwargs) and not config.eval_env:
+        raise UsageError("--eval-env-kwargs needs --eval-env.")
+    for name in ("env", "eval_env"):
+        envs, kwargs = getattr(config, name), getattr(config, f"{name}_kwargs")
+        if len(kwargs) not in (1, len(envs) or 1):
+            raise UsageError(f"Give {flag(name)}-kwargs once, or once for each of the {len(envs)} environments.")
     if config.steps is None and config.minutes is None:
         raise UsageError("Give the run a budget: --steps or --minutes.")
     if config.noise_min > config.noise_max:

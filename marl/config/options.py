@@ -66,7 +66,7 @@ def several(kind: Kind) -> Kind:
 
     def read(value: Any) -> tuple:
         values = value if isinstance(value, list | tuple) else [value]
-        return _require(values, tuple(map(kind.read, values)))
+        return tuple(map(kind.read, values))
 
     return Kind(kind.expects, read)
 

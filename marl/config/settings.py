@@ -24,6 +24,7 @@ from marl.config.options import (
 )
 
 Code: TypeAlias = str | Callable[..., Any]
+Environment: TypeAlias = tuple[Code, Mapping[str, Any]]  # with its keyword arguments
 
 # fmt: off
 
@@ -48,6 +49,10 @@ class RunConfig:
     device: str = option("cpu", TEXT, "where the learner runs: auto, or a torch device")
     threads: int = option(1, count(1), "threads for the learner")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
+    eval_env: tuple[Code, ...] = option((), several(ENV),
+        "where to score, if not in the training environments (for the walker simulator, the stock ones); repeatable")
+    eval_env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
+        "keyword arguments for --eval-env; once for all, or once for each")
     eval_every: int | None = option(None, NONE | count(1), "steps between evaluations; none is ten a run")
     eval_episodes: int | None = option(None, NONE | count(1),
         "episodes in an evaluation; none is 10, or 500 of a built-in game")
@@ -164,7 +169,9 @@ class Config(PPOConfig, DDPGConfig, PolicyConfig, RunConfig):
         return self.algo in ("maddpg", "mappo")
 
     @property
-    def environments(self) -> list[tuple[Code, Mapping[str, Any]]]:
-        """Each training environment with its keyword arguments."""
-        repeats = len(self.env) // len(self.env_kwargs)
-        return list(zip(self.env, self.env_kwargs * repeats, strict=True))
+    def environments(self) -> list[Environment]:
+        return paired(self.env, self.env_kwargs)
+
+
+def paired(envs: tuple[Code, ...], kwargs: tuple[Mapping[str, Any], ...]) -> list[Environment]:
+    return list(zip(envs, kwargs * (len(envs) // len(kwargs)), strict=True))

@@ -28,7 +28,16 @@ GAMES = {
     "marl/levers-v0": "marl.envs.games.levers:Levers",
     "marl/recall-v0": "marl.envs.games.recall:Recall",
 }
-BATCHED = GAMES
+BATCHED = GAMES | {
+    "marl/multiwalker-v0": "marl.envs.walker.envs:Multiwalker",
+    "marl/bipedal-v0": "marl.envs.walker.envs:Bipedal",
+    "marl/bipedal-legs-fast-v0": "marl.envs.walker.envs:BipedalLegs",
+}
+STOCK = {  # what each simulated environment stands in for
+    "marl/multiwalker-v0": "sisl/multiwalker-v10",
+    "marl/bipedal-v0": "BipedalWalker-v3",
+    "marl/bipedal-legs-fast-v0": "marl/bipedal-legs-v0",
+}
 PARALLEL = {"marl/bipedal-legs-v0": "marl.envs.legs:bipedal_legs"}
 DESCRIPTIONS = {
     "marl/rendezvous-v0": "two agents each see a number, and both must say the mean",
@@ -36,6 +45,7 @@ DESCRIPTIONS = {
     "marl/levers-v0": "five strangers must each pull a different lever",
     "marl/recall-v0": "only an agent's own past reward tells it which arm pays",
     "marl/bipedal-legs-v0": "BipedalWalker-v3 with an agent for each leg",
+    **{simulated: f"{stock}, on the fast simulator" for simulated, stock in STOCK.items()},
 }
 
 
@@ -73,6 +83,13 @@ def build(env: EnvSource, kwargs: Mapping[str, Any], options: BatchOptions) -> B
             raise UsageError(f"Cannot make {references.describe(env)}: {problem}") from error
 
     return Adapter(make, options)
+
+
+def stock_of(env: EnvSource, kwargs: Mapping[str, Any]) -> tuple[EnvSource, Mapping[str, Any]]:
+    """The environment that a simulated one stands in for. Any other stands for itself."""
+    if isinstance(env, str) and env in STOCK:
+        return STOCK[env], {name: value for name, value in kwargs.items() if name != "threads"}
+    return env, kwargs
 
 
 def register_builtins() -> None:

@@ -1,7 +1,7 @@
 """What an environment looks like from outside, and what its agents see of it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -80,6 +80,19 @@ class EnvSpec:
     @cached_property
     def _indices(self) -> dict[str, int]:
         return {agent: index for index, agent in enumerate(self.agents)}
+
+    def difference(self, other: "EnvSpec") -> str:
+        """The first thing that keeps two environments from sharing a policy, or nothing."""
+        for name in (part.name for part in fields(self) if part.compare):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours == theirs:
+                continue
+            if name in ("observations", "actions"):
+                index = next(index for index in range(len(ours)) if ours[index] != theirs[index])
+                ours, theirs = (f"{rebuild(described[index])}" for described in (ours, theirs))
+                name = f"{name} for {self.agents[index]}"
+            return f"{name}: {ours} against {theirs}"
+        return ""
 
     def index(self, agent: Any) -> int:
         try:

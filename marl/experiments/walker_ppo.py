@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from marl.cli import run_preset
 
 _PRESET = {
-    "env": "sisl/multiwalker-v10",
+    "env": "marl/multiwalker-v0",
     "algo": "mappo",
     "steps": None,
     "minutes": 10,

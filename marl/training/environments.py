@@ -3,9 +3,9 @@
 import dataclasses
 
 from marl import references
-from marl.config.settings import Config
+from marl.config.settings import Config, Environment, paired
 from marl.envs.batched import BatchOptions
-from marl.envs.registry import build
+from marl.envs.registry import build, stock_of
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.errors import UsageError
@@ -20,25 +20,53 @@ from marl.negotiation.topology import needs_positions
 GLANCE_COPIES, GLANCE_STEPS = 2, 64
 
 
-def labels(config: Config) -> list[str]:
-    """A distinct name for each training environment."""
-    names = [references.describe(source) for source in config.env]
+def labels(environments: list[Environment]) -> list[str]:
+    """A distinct name for each."""
+    names = [references.describe(source) for source, _ in environments]
     return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
+
+
+def evaluation_environments(config: Config) -> list[Environment]:
+    """A policy exploits any flaw in a simulator, so by default it is scored on what that stands in for."""
+    if config.eval_env:
+        return paired(config.eval_env, config.eval_env_kwargs)
+    return [stock_of(*environment) for environment in config.environments]
 
 
 def common_spec(config: Config) -> EnvSpec:
     """The spec that all the environments share."""
-    specs = _specs(config, needs_positions(config.topology))
-    if config.topology is None and needs_positions(specs[0].topology):
-        specs = _specs(config, positions=True)
-    for label, spec in zip(labels(config), specs, strict=True):
-        for field in dataclasses.fields(EnvSpec):
-            if field.compare and getattr(spec, field.name) != getattr(specs[0], field.name):
-                raise UsageError(
-                    f"{label} and {labels(config)[0]} differ in their {field.name}. "
-                    "Environments trained on in turn need the same agents and spaces."
-                )
-    return specs[0]
+    options = BatchOptions(positions=needs_positions(config.topology), state=config.use_state)
+    first = spec_of(config.environments[0], options)
+    if config.topology is None and needs_positions(first.topology):
+        options = dataclasses.replace(options, positions=True)
+        first = spec_of(config.environments[0], options)
+    names = labels(config.environments)
+    for name, environment in zip(names[1:], config.environments[1:], strict=True):
+        if difference := first.difference(spec_of(environment, options)):
+            raise UsageError(
+                f"{names[0]} and {name} differ in their {difference}. "
+                "Environments trained on in turn need the same agents and spaces."
+            )
+    scored = evaluation_environments(config)
+    for name, environment in zip(labels(scored), scored, strict=True):
+        if not any(environment[0] == source and environment[1] is kwargs for source, kwargs in config.environments):
+            _require_playable(first, name, environment)
+    return first
+
+
+def _require_playable(spec: EnvSpec, name: str, environment: Environment) -> None:
+    try:
+        other = spec_of(environment, BatchOptions(positions=spec.position_size > 0))
+    except UsageError as error:
+        raise UsageError(f"Cannot evaluate on {name} (see --eval-env). {error}") from error
+    if difference := dataclasses.replace(spec, state_size=0).difference(other):  # only critics read the state
+        raise UsageError(f"Cannot evaluate on {name}: the policy's environment and it differ in their {difference}.")
+
+
+def spec_of(environment: Environment, options: BatchOptions) -> EnvSpec:
+    with build(*environment, options) as env:
+        env.begin(env.everyone)  # a first observation that does not fit its space is refused here
+        return dataclasses.replace(env.spec, masks_in_infos=env.masks_in_infos)
 
 
 def first_impressions(spec: EnvSpec, config: Config) -> View:
@@ -50,12 +78,3 @@ def first_impressions(spec: EnvSpec, config: Config) -> View:
             collector = Collector(env, Greedy(TeamPolicy(spec, config), seed), Scorekeeper(env))
             views.append(collector.collect(order).moves.views)
     return View.concatenate(views)
-
-
-def _specs(config: Config, positions: bool) -> list[EnvSpec]:
-    specs = []
-    for source, kwargs in config.environments:
-        with build(source, kwargs, BatchOptions(positions=positions, state=config.use_state)) as env:
-            env.begin(env.everyone)  # a first observation that does not fit its space is refused here
-            specs.append(dataclasses.replace(env.spec, masks_in_infos=env.masks_in_infos))
-    return specs

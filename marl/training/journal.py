@@ -23,7 +23,7 @@ class Journal:
     def add_episodes(self, episodes: Episodes, env: int, step: int) -> None:
         if not len(episodes.lengths):
             return
-        self.averages.add_returns("return", episodes, self._agents, self._label(env))
+        self.averages.add_returns("return", episodes, self._agents, _among(self._labels, env))
         self.averages.add("episode_length", episodes.lengths.sum(), len(episodes.lengths))
         columns = episodes.lengths, episodes.mean_returns, episodes.returns, episodes.present
         rows = [
@@ -43,9 +43,9 @@ class Journal:
         self.write_gifs(episodes, self.episodes, step)
         self.episodes += len(rows)
 
-    def add_evaluation(self, results: list[Episodes]) -> None:
+    def add_evaluation(self, results: list[Episodes], labels: list[str]) -> None:
         for env, episodes in enumerate(results):
-            self.averages.add_returns("eval_return", episodes, self._agents, self._label(env))
+            self.averages.add_returns("eval_return", episodes, self._agents, _among(labels, env))
             self.averages.add("eval_episode_length", episodes.lengths.sum(), len(episodes.lengths))
 
     def write_row(self, step: int, metrics: dict[str, float]) -> None:
@@ -72,5 +72,7 @@ class Journal:
     def close(self) -> None:
         self._logs.close()
 
-    def _label(self, env: int) -> str | None:
-        return self._labels[env] if len(self._labels) > 1 else None
+
+def _among(labels: list[str], env: int) -> str | None:
+    """An environment's name, where it has to be told from others."""
+    return labels[env] if len(labels) > 1 else None

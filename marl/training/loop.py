@@ -109,7 +109,7 @@ class Loop:
     def _evaluate(self) -> None:
         weights = self.policy.weights()
         results = self.evaluator.play(weights, Purpose.EVALUATION)
-        self.journal.add_evaluation(results)
+        self.journal.add_evaluation(results, self.evaluator.labels)
         score = mean_score(results)
         if self.best is None or score >= self.best.score:
             self.best = Best(score, self.budget.steps, self.journal.episodes, weights)

@@ -58,7 +58,7 @@ def start(config: Config, name: str | None = None) -> Run:
         run_folder.require_unused(config.out)
     device, spec = _device(config.device), common_spec(config)
     config = dataclasses.replace(config, topology=settle(config.topology, spec))
-    console, env_labels = Console(config.quiet), labels(config)
+    console, env_labels = Console(config.quiet), labels(config.environments)
     with _torch_settings(config), contextlib.ExitStack() as stack:
         policy = TeamPolicy(spec, config).to(device)
         algorithm: Algorithm = (OnPolicy if config.on_policy else OffPolicy)(policy, config)

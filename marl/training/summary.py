@@ -7,6 +7,7 @@ from pathlib import Path
 from marl.config.layers import flag
 from marl.config.settings import Config, DDPGConfig, LearnerConfig, PPOConfig
 from marl.negotiation.team import TeamPolicy
+from marl.training.environments import evaluation_environments, labels
 from marl.training.loop import Best, Loop
 
 
@@ -19,6 +20,7 @@ def opening(config: Config, policy: TeamPolicy, env_labels: list[str], folder: P
     where = f"in each of {config.workers} workers" if config.workers else "in this process"
     return {
         "environment": f"{', '.join(env_labels)} ({config.copies} copies {where})",
+        "scored on": ", ".join(labels(evaluation_environments(config))),
         "agents": f"{len(agents)}: {', '.join(agents if len(agents) <= 8 else [*agents[:6], '...', agents[-1]])}",
         "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items()) if len(teams) > 1 else "one",
         "topology": config.topology if isinstance(config.topology, str) else "your own",

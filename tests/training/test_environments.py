@@ -139,3 +139,26 @@ def test_opposed_teammates_draw_a_warning(env, teams, warned):
     rivalry = Rivalry(rig.policy.roster)
     warnings = [rivalry.warning(rig.collect(random_steps=10**6).moves) for _ in range(40)]
     assert ["--teams" in text for text in warnings if text] == [True] * warned
+
+
+def test_evaluation_plays_the_environments_named_for_it(train):
+    casts = [{"cast": {"a": (0, length, "truncated")}} for length in (3, 2, 4)]
+    stage = "tests.stage:Stage"
+    run = train(stage, env_kwargs=casts[0], eval_env=[stage] * 2, eval_env_kwargs=casts[1:], **BRIEF)
+    assert [rows(run)[-1][f"eval_return_by_env/{stage}#{index}"] for index in (0, 1)] == [30, 100]
+    assert run.mean_return == 65
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"eval_env": "marl/relay-v0"}, "Cannot evaluate on marl/relay-v0.*agents"),
+        ({"eval_env": "marl/recall-v0"}, r"actions for agent_0: Box.* against Discrete\(2\)"),
+        ({"eval_env": "marl/rendezvous-v9"}, "see --eval-env.*Did you mean marl/rendezvous-v0"),
+        ({"eval_env_kwargs": {"n_agents": 3}}, "needs --eval-env"),
+    ],
+)
+def test_an_evaluation_that_cannot_work_is_refused_before_training(train, tmp_path, settings, complaint):
+    with pytest.raises(marl.UsageError, match=complaint):
+        train("marl/rendezvous-v0", **settings)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,1 @@
+"""A batched simulator of PettingZoo's multiwalker and Gymnasium's BipedalWalker. See docs/simulator.md."""

@@ -1,0 +1,98 @@
+"""Carries copies through the kernels a block at a time. These are the functions that Python calls."""
+
+import numpy as np
+
+from marl.envs.walker import physics
+from marl.envs.walker.bodies import first_moving, hull_of, place
+from marl.envs.walker.constants import PARTS
+from marl.envs.walker.contacts import measure_walkers
+from marl.envs.walker.ground import lay
+from marl.envs.walker.lanes import WIDTH, kernel, where
+from marl.envs.walker.sensors import OWN_SIZE, TEAM_SIZE, observe_self, observe_team
+from marl.envs.walker.structs import Rows, cells, cells_of, rows_of, viewer
+from marl.envs.walker.tasks import judge_alone, judge_team, progress
+from marl.envs.walker.world import BodyState, World
+
+_SAVED_CELLS = cells_of(BodyState)
+_as_world = viewer(World)
+
+
+@kernel
+def run_blocks(
+    memory: np.ndarray,
+    bodies: np.ndarray,
+    ground: np.ndarray,
+    copies: np.ndarray,
+    rows: np.ndarray,
+    moving: bool,
+    actions: np.ndarray,
+    noise: np.ndarray,
+    observations: np.ndarray,
+    rewards: np.ndarray,
+    terminated: np.ndarray,
+) -> None:
+    """Step `copies` if `moving`, and observe them. The later arrays are indexed by `rows`, not by `copies`.
+
+    Both lists fill whole blocks, by repeating their last entry.
+    """
+    world = _as_world(memory)
+    for first in range(0, len(copies), WIDTH):
+        block, block_rows = copies[first:], rows[first:]
+        saved = rows_of(bodies, block)
+        world.ground = rows_of(ground, block)
+        _load(world, saved)
+        before = progress(world)
+        if moving:
+            _take_actions(world, rows_of(actions, block_rows))
+            physics.step(world)
+        _observe(world, rows_of(noise, block_rows), rows_of(observations, block_rows))
+        if moving:
+            if world.has_load:
+                judge_team(world, before, rows_of(rewards, block_rows), rows_of(terminated, block_rows))
+            else:
+                judge_alone(world, before, rows_of(rewards, block_rows), rows_of(terminated, block_rows))
+            _save(world, saved)
+
+
+@kernel
+def _load(world: World, saved: Rows) -> None:
+    for index in range(first_moving(world), hull_of(world.walker_count)):
+        body = cells(world.bodies[index])
+        for cell in range(_SAVED_CELLS):
+            body[cell] = saved[index * _SAVED_CELLS + cell]
+        place(world.bodies[index])
+    measure_walkers(world)
+
+
+@kernel
+def _save(world: World, saved: Rows) -> None:
+    for index in range(first_moving(world), hull_of(world.walker_count)):
+        body = cells(world.bodies[index])
+        for cell in range(_SAVED_CELLS):
+            saved[index * _SAVED_CELLS + cell] = body[cell]
+
+
+@kernel
+def _take_actions(world: World, actions: Rows) -> None:
+    """A fallen walker that is left lying keeps its last action."""
+    for number in range(world.walker_count):
+        hull = world.bodies[hull_of(number)]
+        world.tilts[number] = abs(hull.angle)
+        for joint in range(PARTS - 1):
+            part = world.bodies[hull_of(number) + 1 + joint]
+            part.drive = where(hull.struck, part.drive, actions[(PARTS - 1) * number + joint])
+
+
+@kernel
+def _observe(world: World, noise: Rows, out: Rows) -> None:
+    for number in range(world.walker_count):
+        at = number * (OWN_SIZE + TEAM_SIZE)
+        observe_self(world, number, out, at)
+        if world.has_load:
+            observe_team(world, number, noise, out, at + OWN_SIZE)
+
+
+@kernel
+def lay_grounds(ground: np.ndarray, copies: np.ndarray, uniforms: np.ndarray) -> None:
+    for row in range(len(copies)):
+        lay(ground[copies[row]], uniforms[row])

@@ -1,0 +1,64 @@
+"""Compiles the kernels once, and keeps the result on disk where there is anywhere to keep it."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+from numba import types
+from numba.core import event
+
+from marl.envs.walker.blocks import lay_grounds, run_blocks
+
+_TABLE, _INDICES = types.float32[:, ::1], types.int64[::1]
+
+
+class Kernels(NamedTuple):
+    run_blocks: Callable[..., None]
+    lay_grounds: Callable[..., None]
+
+
+class _Announcer(event.Listener):
+    said = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.said:
+            self.said = True
+            print("note: Compiling the walker simulator. This takes half a minute, once.", file=sys.stderr, flush=True)
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+@functools.cache
+def kernels() -> Kernels:
+    # Numba notices edits to this file only. It also keys its cache on what a function closes over.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    version = int.from_bytes(hashlib.sha256(sources).digest()[:4])
+
+    def run(*arguments: Any) -> int:
+        run_blocks(*arguments)
+        return version
+
+    def lay(*arguments: Any) -> int:
+        lay_grounds(*arguments)
+        return version
+
+    with event.install_listener("numba:compile", _Announcer()):
+        return Kernels(
+            _compile(run, types.uint8[::1], _TABLE, _TABLE, _INDICES, _INDICES, types.boolean, *[_TABLE] * 5),
+            _compile(lay, _TABLE, _INDICES, types.float64[:, ::1]),
+        )
+
+
+def _compile(function: Callable[..., int], *parameters: Any) -> Any:
+    compiled = numba.njit(nogil=True)(function)
+    try:
+        compiled.enable_caching()  # beside the source or, if that is read-only, in the user's cache folder
+    except RuntimeError:
+        print("note: No folder is writable, so every start compiles again. Set NUMBA_CACHE_DIR.", file=sys.stderr)
+    compiled.compile((types.StarArgTuple(parameters),))
+    return compiled

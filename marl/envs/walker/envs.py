@@ -1,0 +1,149 @@
+"""The simulator as batched environments."""
+
+import math
+import numbers
+
+import numpy as np
+from gymnasium import spaces
+
+from marl.envs import legs
+from marl.envs.batched import BatchedEnv, BatchOptions, Outcome, whole_number
+from marl.envs.spec import EnvSpec, Sight
+from marl.envs.split import OneAgent
+from marl.envs.walker import blueprint
+from marl.envs.walker import constants as c
+from marl.envs.walker.drawing import draw
+from marl.envs.walker.engine import Engine
+from marl.envs.walker.sensors import OWN_SIZE, TEAM_SIZE
+from marl.errors import UsageError
+
+
+def _spaces(observations: int, actions: int) -> tuple[spaces.Box, spaces.Box]:
+    return spaces.Box(-np.inf, np.inf, (observations,), np.float32), spaces.Box(-1, 1, (actions,), np.float32)
+
+
+class _Simulated(BatchedEnv):
+    def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
+        super().__init__(spec, options)
+        self.engine, self._length = engine, length
+
+    def render(self, copy: int = 0) -> np.ndarray:
+        return draw(self.engine.bodies[copy], self.engine.heights[copy])
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        return {"bodies": self.engine.table, "ground": self.engine.ground, "noise": self.engine.random.counters}
+
+    def _outcome(self, copies: np.ndarray, observations: np.ndarray, rewards: np.ndarray, ended: np.ndarray) -> Outcome:
+        acted, out_of_time = self._alive[copies], self._lengths[copies, None] + 1 >= self._length
+        sight = self._sight(copies, observations, acted & ~ended & ~out_of_time)
+        if not acted.all():
+            sight.observations[~acted] = sight.positions[~acted] = 0
+        return Outcome(sight, rewards, ended, acted & out_of_time)
+
+    def _sight(self, copies: np.ndarray, observations: np.ndarray, alive: np.ndarray | None = None) -> Sight:
+        shape = observations.shape[:2]
+        positions = np.zeros((*shape, self.spec.position_size), np.float32)
+        state = np.zeros((len(copies), 0), np.float32)
+        if self.spec.position_size:
+            hulls = self.engine.bodies[copies, c.FIRST_HULL :: c.PARTS]
+            origins = hulls["position"] @ (1, 1j) + np.exp(1j * hulls["angle"]) * complex(*blueprint.HULL["origin"])
+            positions[..., 0], positions[..., 1] = origins.real, origins.imag
+        if self.spec.state_size:
+            load = self.engine.bodies[copies, c.LOAD]
+            own = observations[..., :OWN_SIZE] * self.engine.bodies["present"][copies, c.FIRST_HULL :: c.PARTS, None]
+            state = np.column_stack([own.reshape(len(copies), -1), load["position"], load["angle"]])
+        alive = np.ones(shape, bool) if alive is None else alive
+        return Sight(observations, alive, np.zeros((*shape, 0, 0), bool), positions, state)
+
+
+class Multiwalker(_Simulated):
+    """`sisl/multiwalker-v10`, with the same keyword arguments. `threads` splits the copies among threads."""
+
+    def __init__(
+        self,
+        options: BatchOptions,
+        n_walkers: int = 3,
+        position_noise: float = 1e-3,
+        angle_noise: float = 1e-3,
+        forward_reward: float = 1.0,
+        terminate_reward: float = -100.0,
+        fall_reward: float = -10.0,
+        shared_reward: bool = True,
+        terminate_on_fall: bool = True,
+        remove_on_fall: bool = True,
+        terrain_length: int = c.TERRAIN_LENGTH,
+        max_cycles: int = 500,
+        threads: int = 1,
+    ) -> None:
+        walkers = whole_number("n_walkers", n_walkers, 1, c.MAX_WALKERS)
+        rules = {
+            "position_noise": position_noise,
+            "angle_noise": angle_noise,
+            "forward_reward": forward_reward,
+            "terminate_reward": terminate_reward,
+            "fall_reward": fall_reward,
+            "shared_reward": shared_reward,
+            "terminate_on_fall": terminate_on_fall,
+            "remove_on_fall": remove_on_fall,
+        }
+        for name, value in rules.items():
+            is_number = isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
+            if not is_number or (value < 0 and name.endswith(("noise", "fall"))):
+                raise UsageError(f"{name} cannot be {value!r}.")
+        rules["local_ratio"] = 1 - rules.pop("shared_reward")
+        spec = EnvSpec.of(
+            {f"walker_{index}": _spaces(OWN_SIZE + TEAM_SIZE, 4) for index in range(walkers)},
+            position_size=2 * options.positions,
+            state_size=(OWN_SIZE * walkers + 3) * options.state,
+            topology="line",
+            fps=c.FPS,
+        )
+        vertices, length = whole_number("terrain_length", terrain_length, 2), whole_number("max_cycles", max_cycles, 1)
+        engine = Engine(options.copies, walkers, True, vertices, rules, whole_number("threads", threads, 1))
+        super().__init__(spec, options, engine, length)
+
+    def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Sight:
+        self.engine.restart(copies, seeds)
+        return self._sight(copies, self.engine.run(copies, None)[0])
+
+    def _advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
+        return self._outcome(copies, *self.engine.run(copies, actions))
+
+
+class Bipedal(_Simulated):
+    """`BipedalWalker-v3`."""
+
+    seen, moved = {OneAgent.NAME: list(range(OWN_SIZE))}, {OneAgent.NAME: [0, 1, 2, 3]}
+
+    def __init__(
+        self, options: BatchOptions, hardcore: bool = False, max_episode_steps: int = 1600, threads: int = 1
+    ) -> None:
+        if hardcore:
+            raise UsageError("hardcore is not supported by the simulator. Train on BipedalWalkerHardcore-v3 instead.")
+        spec = EnvSpec.of(
+            {agent: _spaces(len(self.seen[agent]), len(self.moved[agent])) for agent in self.seen},
+            topology="line" if len(self.seen) > 1 else "full",
+            fps=c.FPS,
+        )
+        length = whole_number("max_episode_steps", max_episode_steps, 1)
+        engine = Engine(options.copies, 1, False, c.TERRAIN_LENGTH, {}, whole_number("threads", threads, 1))
+        super().__init__(spec, options, engine, length)
+        self._columns = np.array(list(self.seen.values()))
+
+    def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Sight:
+        self.engine.restart(copies, seeds)
+        observations, _, _ = self.engine.run(copies, np.zeros((len(copies), 4)))  # the stock reset takes a step too
+        return self._sight(copies, observations[:, 0].take(self._columns, 1))
+
+    def _advance(self, copies: np.ndarray, actions: np.ndarray) -> Outcome:
+        observations, rewards, ended = self.engine.run(copies, actions)
+        return self._outcome(copies, observations[:, 0].take(self._columns, 1), rewards, ended)
+
+
+class BipedalLegs(Bipedal):
+    """`marl/bipedal-legs-v0`."""
+
+    seen, moved = legs.SEEN, legs.MOVED
