@@ -12,13 +12,30 @@ from marl.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from marl.runs.policy import Policy, load_policy
-    from marl.training.run import Run, train
+    from marl.training.callbacks.base import Callback
+    from marl.training.inspection import evaluate
+    from marl.training.run import Run, resume, train
 
 __version__ = "0.1.0"
-__all__ = ["Policy", "Run", "RunError", "UsageError", "load_policy", "make_batched", "split_body", "train"]
+__all__ = [
+    "Callback",
+    "Policy",
+    "Run",
+    "RunError",
+    "UsageError",
+    "evaluate",
+    "load_policy",
+    "make_batched",
+    "resume",
+    "split_body",
+    "train",
+]
 
 # Importing torch takes seconds, so the names that need it load on first use.
 _NEEDS_TORCH = {
+    "Callback": "marl.training.callbacks.base",
+    "evaluate": "marl.training.inspection",
+    "resume": "marl.training.run",
     "Policy": "marl.runs.policy",
     "load_policy": "marl.runs.policy",
     "Run": "marl.training.run",

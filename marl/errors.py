@@ -1,6 +1,8 @@
 """The two ways a run can go wrong, and helpers for saying why."""
 
 import difflib
+import importlib.util
+import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +14,16 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A failure while running. The command line exits with 1."""
+
+
+def say(note: str) -> None:
+    """Something that the user should know, and that stops nothing."""
+    print(f"note: {note}", file=sys.stderr, flush=True)
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UsageError(f'{what} needs an extra: pip install "marl-negotiate[{extra}]"')
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 
@@ -83,7 +84,7 @@ def rows(run, name="metrics"):
 
 
 def saved(run, name="latest"):
-    return checkpoints.load(checkpoints.path_of(Path(run), name))
+    return checkpoints.load_named(Path(run), name, None, on_damage=pytest.fail)
 
 
 def weights(run, name="latest"):

@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from marl.config.files import read_toml
 from marl.config.settings import PPO_DEFAULTS, Config
 from marl.errors import UsageError, did_you_mean
 
+Options = TypeVar("Options")
+
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+# What a resumed run may be given: a budget, how to run, and code that has moved or that a file cannot name.
+RESUME_SETTINGS: tuple[str, ...] = ("steps", "minutes", "device", "threads", "worker_timeout", "quiet")
+RESUME_SETTINGS += ("env", "eval_env", "proposer", "reviser", "critic")
 
 
 def flag(name: str) -> str:
@@ -32,15 +37,19 @@ def build_config(given: Mapping[str, Any], preset: Mapping[str, Any] | None = No
     return config
 
 
-def read_values(raw: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+def build_options(declared: type[Options], given: Mapping[str, Any]) -> Options:
+    return declared(**read_values(given, fields=vars(declared)["__dataclass_fields__"]))
+
+
+def read_values(raw: Mapping[str, Any], where: str = "", fields: Mapping[str, Any] = FIELDS) -> dict[str, Any]:
     values = {}
     for name, value in raw.items():
-        if name not in FIELDS:
-            hint = did_you_mean(name, FIELDS)
-            if isinstance(value, Mapping) and FIELDS.keys() & value.keys():
+        if name not in fields:
+            hint = did_you_mean(name, fields)
+            if isinstance(value, Mapping) and fields.keys() & value.keys():
                 hint = " Settings go at the top level, under no [heading]."
             raise UsageError(f"Unknown setting {name}{where}.{hint}")
-        kind = FIELDS[name].metadata["kind"]
+        kind = fields[name].metadata["kind"]
         try:
             values[name] = kind.read(value)
         except (ValueError, OverflowError):

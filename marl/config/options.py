@@ -76,6 +76,19 @@ def _table(value: Any) -> dict[str, Any]:
     return dict(_require(isinstance(table, Mapping) and all(isinstance(key, str) for key in table), table))
 
 
+def _weights(value: Any) -> dict[str, float]:
+    table = json.loads(value) if isinstance(value, str) else value
+    _require(isinstance(table, Mapping), table)
+    return {str(count(0).read(index)): _number(weight) for index, weight in table.items()}
+
+
+def _stages(value: Any) -> list[dict[str, Any]]:
+    stages = json.loads(value) if isinstance(value, str) else value
+    _require(isinstance(stages, list | tuple), stages)
+    tables = [_require(_table(stage).keys() == {"score", "env_kwargs"}, _table(stage)) for stage in stages]
+    return [{"score": _number(table["score"]), "env_kwargs": _table(table["env_kwargs"])} for table in tables]
+
+
 def _text(value: Any) -> str:
     return os.fspath(_require(isinstance(value, str | os.PathLike) and str(value), value))
 
@@ -91,6 +104,8 @@ SWITCH = Kind("true or false", lambda value: _require(isinstance(value, bool), v
 NONE = Kind("none", lambda value: _require(value is None or str(value).lower() == "none", None))
 TEXT = Kind("text", _text)
 TABLE = Kind("a JSON object such as '{\"key\": 1}'", _table)
+WEIGHTS = Kind("a JSON object of indices and weights, such as '{\"2\": 0.5}'", _weights)
+STAGES = Kind('a JSON list of stages, such as \'[{"score": 50, "env_kwargs": {"size": 9}}]\'', _stages)
 CODE = Kind("a function or its name (module:name, file.py:name)", _code)
 ENV = Kind("an environment's id, or a function that makes one", lambda v: v if callable(v) else _text(v))
 NEAREST = Kind("nearest:K", lambda value: _require(re.fullmatch(r"nearest:[1-9]\d*", str(value)), value))

@@ -13,9 +13,11 @@ from marl.config.options import (
     NOT_NEGATIVE,
     POSITIVE,
     SCHEDULE,
+    STAGES,
     SWITCH,
     TABLE,
     TEXT,
+    WEIGHTS,
     count,
     number,
     one_of,
@@ -47,8 +49,16 @@ class RunConfig:
     workers: int = option(0, count(0), "subprocesses that collect; 0 collects in this process")
     worker_timeout: float = option(300.0, POSITIVE, "seconds that a worker may take over one batch")
     device: str = option("cpu", TEXT, "where the learner runs: auto, or a torch device")
-    threads: int = option(1, count(1), "threads for the learner")
+    threads: int = option(1, count(1), "threads for the learner; PPO splits each minibatch among them")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
+    init_from: str | None = option(None, NONE | TEXT, "start from the weights of this run's best checkpoint")
+    quiet: bool = option(False, SWITCH, "print only notices and errors")
+
+
+@dataclass(frozen=True)
+class WatchConfig:
+    """Evaluating, recording and stopping"""
+
     eval_env: tuple[Code, ...] = option((), several(ENV),
         "where to score, if not in the training environments (for the walker simulator, the stock ones); repeatable")
     eval_env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
@@ -56,10 +66,19 @@ class RunConfig:
     eval_every: int | None = option(None, NONE | count(1), "steps between evaluations; none is ten a run")
     eval_episodes: int | None = option(None, NONE | count(1),
         "episodes in an evaluation; none is 10, or 500 of a built-in game")
+    eval_deterministic: bool = option(True, SWITCH, "evaluate the policy's best guess rather than its samples")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
+    checkpoint_seconds: float = option(50.0, NOT_NEGATIVE, "time between checkpoints; 0 saves after every batch")
+    keep_checkpoints: int = option(3, count(1), "how many of the latest checkpoints to keep")
     gifs: bool = option(True, SWITCH, "record GIFs; a run ends with one of its best checkpoint")
     gif_every: int = option(0, count(0), "also record one in this many training episodes; 0 records none")
-    quiet: bool = option(False, SWITCH, "print only notices and errors")
+    eval_gifs: bool = option(False, SWITCH, "also record an episode of every evaluation")
+    gif_strip: bool = option(True, SWITCH, "draw the negotiation under each frame")
+    save_observations: int = option(0, count(0), "keep a uniform sample of this many training steps' observations")
+    stop_at_score: float | None = option(None, NONE | number(), "stop when an evaluation reaches this mean return")
+    stop_on_plateau: int | None = option(None, NONE | count(1), "stop after this many evaluations with no new best")
+    curriculum: list[Mapping[str, Any]] | None = option(None, NONE | STAGES,
+        "stages, as JSON: when an evaluation reaches the next one's score, its env_kwargs take effect")
 
 
 @dataclass(frozen=True)
@@ -100,10 +119,16 @@ class LearnerConfig:
     critic_lr: float = option(2e-3, POSITIVE, "the critic's learning rate")
     lr_schedule: str = option("linear", SCHEDULE, "constant, or falling to 0 over the budget: linear, cosine")
     max_grad_norm: float | None = option(10.0, NONE | POSITIVE, "limit on the length of each team's gradient")
+    action_penalty: float = option(1e-3, NOT_NEGATIVE, "cost on unsquashed actions, against saturation")
     critic_hidden: int = option(128, count(2), "width of the critic's layers")
     critic: Code | None = option(None, NONE | CODE, "your own critic: (inputs, outputs) -> module")
+    pooled_critic: bool = option(False, SWITCH,
+        "a centralised critic reads each agent with shared weights, then pools them; good for agents that are alike")
     use_state: bool = option(False, SWITCH, "show env.state() to a centralised critic")
     reward_floor: float | None = option(None, NONE | number(), "raise lower rewards to this, for learning only")
+    observation_bonus: Mapping[str, float] | None = option(None, NONE | WEIGHTS,
+        "then add these entries of the agent's next observation, each times its weight, for learning only")
+    shaping_steps: int = option(0, count(0), "bring the floor and the bonus in gradually, over this many steps")
     reward_scale: float = option(1.0, POSITIVE, "then multiply rewards by this, for learning only")
 
 
@@ -114,6 +139,7 @@ class DDPGConfig(LearnerConfig):
     warmup: int = option(1000, count(0), "steps of random actions before the first update")
     update_every: str | int = option("episode", one_of("episode") | count(1),
         "update after each episode, or every this many steps")
+    overlap: bool = option(False, SWITCH, "collect the next batch during the updates, with the weights before them")
     update_ratio: float = option(0.25, POSITIVE, "critic updates per environment step")
     policy_delay: int = option(2, count(1), "critic updates per policy update")
     target_delay: int | None = option(None, NONE | count(1),
@@ -132,7 +158,6 @@ class DDPGConfig(LearnerConfig):
     noise_max: float = option(0.4, NOT_NEGATIVE, "exploration's deviation in the wildest copy")
     epsilon: float = option(0.1, FRACTION, "chance that an exploring discrete choice is uniform")
     gumbel_temperature: float = option(1.0, POSITIVE, "softness of the gradient through discrete choices")
-    action_penalty: float = option(1e-3, NOT_NEGATIVE, "cost on unsquashed actions, against saturation")
 
 
 @dataclass(frozen=True)
@@ -154,12 +179,13 @@ class PPOConfig(LearnerConfig):
 
 # fmt: on
 
-SECTIONS = (RunConfig, PolicyConfig, LearnerConfig, DDPGConfig, PPOConfig)
-PPO_DEFAULTS: dict[str, Any] = {"steps": 200_000, "max_grad_norm": 0.5}  # where PPO departs from the defaults above
+SECTIONS = (RunConfig, WatchConfig, PolicyConfig, LearnerConfig, DDPGConfig, PPOConfig)
+# Where PPO departs from the defaults above.
+PPO_DEFAULTS: dict[str, Any] = {"steps": 200_000, "max_grad_norm": 0.5, "action_penalty": 0.0}
 
 
 @dataclass(frozen=True)
-class Config(PPOConfig, DDPGConfig, PolicyConfig, RunConfig):
+class Config(PPOConfig, DDPGConfig, PolicyConfig, WatchConfig, RunConfig):
     @property
     def on_policy(self) -> bool:
         return self.algo in ("ppo", "mappo")

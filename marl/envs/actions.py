@@ -32,7 +32,8 @@ class ActionLayout:
         self.exists = np.zeros((agents, self.heads, self.choices), bool)  # False on padding
         self.low, self.high = np.zeros((2, agents, self.flat_width))  # of each flat entry
         self.is_discrete = np.zeros((agents, self.flat_width), bool)
-        self._source = np.zeros((agents, self.flat_width), int)  # into [continuous values, chosen indices]
+        self.has_entry = np.arange(self.flat_width) < np.array([[len(own)] for own in entries])  # False on padding
+        self.source = np.zeros((agents, self.flat_width), int)  # into [continuous values, chosen indices]
         for agent, own in enumerate(entries):
             self.in_use[agent, : len(reals[agent])] = True
             for head, (low, high) in enumerate(picks[agent]):
@@ -41,10 +42,10 @@ class ActionLayout:
             for column, (low, high, discrete) in enumerate(own):
                 self.low[agent, column], self.high[agent, column] = low, high
                 self.is_discrete[agent, column] = discrete
-                self._source[agent, column] = next(sources[discrete])
+                self.source[agent, column] = next(sources[discrete])
         half_range = (self.high - self.low) / 2
-        self._scale = np.where(self.is_discrete, 1, half_range)
-        self._shift = np.where(self.is_discrete, self.low, self.low + half_range)
+        self.scale = np.where(self.is_discrete, 1, half_range)
+        self.shift = np.where(self.is_discrete, self.low, self.low + half_range)
         self._agent = np.arange(agents)[:, None]
 
     def to_flat(self, encoded: np.ndarray) -> np.ndarray:
@@ -52,7 +53,7 @@ class ActionLayout:
         values = encoded[..., : self.continuous]
         if self.heads:
             values = np.concatenate([values, self.one_hots(encoded).argmax(-1)], -1)
-        return (values[:, self._agent, self._source] * self._scale + self._shift).astype(np.float32)
+        return (values[:, self._agent, self.source] * self.scale + self.shift).astype(np.float32)
 
     def one_hots(self, encoded: Any) -> Any:
         """The discrete part of an array or a tensor: [..., width] -> [..., head, choice]"""

@@ -12,6 +12,7 @@ from pettingzoo.utils.conversions import aec_to_parallel
 from marl.envs import headless
 from marl.envs.actions import to_native
 from marl.envs.batched import BatchedEnv, BatchOptions, Outcome
+from marl.envs.journeys import Journey, stock_journey
 from marl.envs.spec import EnvSpec, Sight
 from marl.envs.split import OneAgent
 from marl.errors import RunError, UsageError, in_one_line
@@ -36,6 +37,7 @@ class Adapter(BatchedEnv):
             raise
         super().__init__(spec, options)
         self._acting: list[list[Any]] = [[] for _ in self._envs]  # the environment's own agent keys
+        self._infos: list[Mapping] = [{} for _ in self._envs]
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Sight:
         sight = self.spec.blank(len(copies))
@@ -59,6 +61,7 @@ class Adapter(BatchedEnv):
             observations, paid, ended, cut_off, infos = _step(
                 env, {agent: to_native(spec.action_spaces[i], actions[row, i]) for agent, i in acted.items()}
             )
+            self._infos[copy] = infos
             acting = [agent for agent in env.agents if not (ended.get(agent) or cut_off.get(agent))]
             self._acting[copy], staying, out_of_time, leaving = acting, set(acting), False, []
             for agent, i in acted.items():
@@ -110,6 +113,12 @@ class Adapter(BatchedEnv):
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
             return None
         return (frame[..., :3] * (255 if frame.dtype.kind == "f" and frame.max() <= 1 else 1)).astype(np.uint8)
+
+    def infos(self, copy: int) -> Mapping:
+        return self._infos[copy] or {}
+
+    def journey(self, copy: int) -> Journey | None:
+        return stock_journey(self._envs[copy])
 
     def close(self) -> None:
         if not self._open:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from marl.arrays import Arrays
+from marl.envs.journeys import Journey
 from marl.envs.spec import EnvSpec, Sight
 from marl.envs.streams import Streams, derive_seed
 from marl.errors import RunError, UsageError
@@ -90,12 +91,21 @@ class BatchedEnv(ABC):
         """One copy as a [height, width, 3] uint8 picture, or None if the environment cannot draw."""
         return None
 
+    def infos(self, copy: int) -> Mapping:
+        """What the environment said of each agent on one copy's last step."""
+        return {}
+
+    def journey(self, copy: int) -> Journey | None:
+        """For walkers only."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release whatever the environment holds."""
 
-    def seed(self, seed: int) -> None:
-        """Give each copy its own sequence of episode seeds."""
-        self._episode_seeds.seed(self.everyone, np.array([derive_seed(seed, copy) for copy in range(self.copies)]))
+    def seed(self, seed: int, first: int = 0) -> None:
+        """Give each copy its own sequence of episode seeds, as if the copies were numbered from `first`."""
+        seeds = [derive_seed(seed, first + copy) for copy in range(self.copies)]
+        self._episode_seeds.seed(self.everyone, np.array(seeds))
 
     def begin(self, copies: np.ndarray) -> Sight:
         seeds = (self._episode_seeds.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)

@@ -44,6 +44,8 @@ class Purpose(IntEnum):
     EVALUATION = 4
     FINAL_SCORE = 5
     GLANCE = 6
+    SAMPLE = 7
+    INSPECTION = 8
 
 
 def derive_seed(*keys: int) -> int:

@@ -2,16 +2,18 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from marl.envs.batched import BatchedEnv, Outcome
-from marl.errors import RunError
+from marl.errors import RunError, UsageError
 from marl.experience.behaviours import Greedy
 from marl.experience.rollout import Episodes, Moves, Rollout
 from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.history import View, empty_history, remember
+from marl.state import Stateful
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,20 @@ class Order:
     seconds: float = math.inf  # the run's time is up after this, so stop wherever the episodes are
 
 
-class Collector:
-    def __init__(self, env: BatchedEnv, behaviour: Greedy, scores: Scorekeeper, first_lane: int = 0) -> None:
+class Collector(Stateful):
+    saved = ("env", "behaviour", "scores", "_view")
+
+    def __init__(
+        self,
+        env: BatchedEnv,
+        behaviour: Greedy,
+        scores: Scorekeeper,
+        first_lane: int = 0,
+        bonus: Mapping[str, float] | None = None,
+    ) -> None:
         self.env, self.behaviour, self.scores = env, behaviour, scores
         self._policy, self._first_lane = behaviour.policy, first_lane
+        self._bonus = _bonus_weights(bonus or {}, env.spec.observation_size)
         self._view = self._begin(env.everyone)
 
     def collect(self, order: Order) -> Rollout:
@@ -75,6 +87,7 @@ class Collector:
         choice = self.behaviour.choose(view, copies, at_random)
         if not np.isfinite(choice.commits).all():
             raise RunError("The policy proposed a NaN or an infinity. Try a lower --policy-lr.")
+        self.scores.camera.listen(copies, view, choice, at_random)
         actions = choice.actions(view.alive)
         outcome, steps = self._hold(copies, actions, view.alive)
         shares = self._policy.roster.split(outcome.rewards, view.alive)
@@ -85,6 +98,7 @@ class Collector:
             choices=choice,
             actions=actions,
             rewards=shares,
+            bonuses=outcome.sight.observations @ self._bonus * view.alive,
             raw_rewards=outcome.rewards,
             terminated=outcome.terminated,
             truncated=outcome.truncated,
@@ -111,5 +125,14 @@ class Collector:
 
     def _advance(self, copies: np.ndarray, flat: np.ndarray, acted: np.ndarray) -> Outcome:
         outcome = self.env.advance(copies, flat)
-        self.scores.count(copies, acted, outcome.rewards)
+        self.scores.count(copies, acted, outcome)
         return outcome
+
+
+def _bonus_weights(bonus: Mapping[str, float], size: int) -> np.ndarray:
+    weights = np.zeros(size, np.float32)
+    for index, weight in bonus.items():
+        if int(index) >= size:
+            raise UsageError(f"--observation-bonus names entry {index}, and an observation has 0 to {size - 1}.")
+        weights[int(index)] = weight
+    return weights

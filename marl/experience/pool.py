@@ -1,8 +1,9 @@
 """Where collectors run. `Pool` is all that training knows about that."""
 
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
-from marl.experience.behaviours import Exploring, Sampling
+from marl.experience.behaviours import Exploring, Greedy, Sampling
+from marl.experience.camera import Filming
 from marl.experience.collector import Collector, Order
 from marl.experience.rollout import Rollout
 from marl.experience.scorekeeper import Scorekeeper
@@ -19,8 +21,16 @@ from marl.negotiation.team import TeamPolicy
 
 
 class Pool(Protocol):
-    def collect(self, weights: dict[str, np.ndarray], order: Order) -> Rollout:
-        """One rollout from all collectors, joined in a fixed order."""
+    def collect(self, weights: dict[str, np.ndarray], order: Order, meanwhile: Callable[[], None]) -> Rollout:
+        """One rollout from all collectors, joined in a fixed order. `meanwhile` is called once, while they work."""
+
+    def restart(self, changes: Mapping[str, Any], key: int) -> None:
+        """Make the environments anew, with `changes` to their keyword arguments, and seeds that follow `key`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only for built-in environments."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -38,36 +48,53 @@ class LocalPool:
     """A collector for each training environment, in this process. Each worker holds one of these too."""
 
     def __init__(self, spec: EnvSpec, config: Config, worker: int = 0) -> None:
-        self._workers = max(config.workers, 1)
+        self._config, self._worker, self._workers = config, worker, max(config.workers, 1)
         self._policy = TeamPolicy(spec, config)
-        self._collectors = []
-        film_every = config.gif_every * config.gifs
-        with ExitStack() as stack:
-            for index, (source, kwargs) in enumerate(config.environments):
-                seed = derive_seed(config.seed, Purpose.COPIES, index, worker)
-                options = batch_options(spec, config, config.copies, seed, draw=film_every > 0)
-                env = stack.enter_context(build(source, kwargs, options))
-                seed = derive_seed(config.seed, Purpose.ACTING, index, worker)
-                behaviour = (
-                    Sampling(self._policy, seed)
-                    if config.on_policy
-                    else Exploring(self._policy, seed, config, self._noise_levels(config, worker))
-                )
-                scores = Scorekeeper(env, film_every, film_first=film_every * worker // self._workers)
-                first_lane = (index * self._workers + worker) * config.copies
-                self._collectors.append(Collector(env, behaviour, scores, first_lane))
-            self._envs = stack.pop_all()
+        self._envs = ExitStack()
+        self._open({})
 
-    def collect(self, weights: dict[str, np.ndarray], order: Order) -> Rollout:
+    def collect(
+        self, weights: dict[str, np.ndarray], order: Order, meanwhile: Callable[[], None] = lambda: None
+    ) -> Rollout:
         self._policy.load_weights(weights)
         steps, random_steps = (-(-total // self._workers) for total in (order.steps, order.random_steps))
-        return self._collectors[order.env].collect(replace(order, steps=steps, random_steps=random_steps))
+        rollout = self._collectors[order.env].collect(replace(order, steps=steps, random_steps=random_steps))
+        meanwhile()
+        return rollout
+
+    def restart(self, changes: Mapping[str, Any], key: int) -> None:
+        self._envs.close()
+        self._open(changes, key)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {f"{self._worker}.{env}": collector.state_dict() for env, collector in enumerate(self._collectors)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for env, collector in enumerate(self._collectors):
+            collector.load_state_dict(state[f"{self._worker}.{env}"])
 
     def close(self) -> None:
         self._envs.close()
 
-    def _noise_levels(self, config: Config, worker: int) -> np.ndarray:
-        total = self._workers * config.copies
-        if total == 1:
-            return np.array([(config.noise_min + config.noise_max) / 2])
-        return np.linspace(config.noise_min, config.noise_max, total)[worker :: self._workers]
+    def _open(self, changes: Mapping[str, Any], *keys: int) -> None:
+        config, worker, policy = self._config, self._worker, self._policy
+        every = config.gif_every * config.gifs
+        filming = Filming(every, first=every * worker // self._workers, strip=config.gif_strip)
+        self._collectors = []
+        with ExitStack() as stack:
+            for index, (source, kwargs) in enumerate(config.environments):
+                seed = derive_seed(config.seed, Purpose.COPIES, index, worker, *keys)
+                options = batch_options(policy.spec, config, config.copies, seed, draw=every > 0)
+                env = stack.enter_context(build(source, {**kwargs, **changes}, options))
+                behaviour = self._behaviour(derive_seed(config.seed, Purpose.ACTING, index, worker, *keys))
+                scores, first_lane = Scorekeeper(env, policy, filming), (index * self._workers + worker) * config.copies
+                self._collectors.append(Collector(env, behaviour, scores, first_lane, config.observation_bonus))
+            self._envs = stack.pop_all()
+
+    def _behaviour(self, seed: int) -> Greedy:
+        config, total = self._config, self._workers * self._config.copies
+        if config.on_policy:
+            return Sampling(self._policy, seed)
+        levels = np.linspace(config.noise_min, config.noise_max, max(total, 2))
+        own = levels.mean(keepdims=True) if total == 1 else levels[self._worker :: self._workers]
+        return Exploring(self._policy, seed, config, own)

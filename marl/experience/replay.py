@@ -1,6 +1,7 @@
 """Preallocated replay that stores each observation once, and rebuilds histories when it samples."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ from marl.envs.spec import EnvSpec, Sight
 from marl.errors import UsageError
 from marl.experience.rollout import Rollout
 from marl.negotiation.history import View, entries
+from marl.state import restored, state_of
 
 
 @dataclass
@@ -17,6 +19,7 @@ class Transitions(Arrays):
     views: View
     actions: Array  # [sample, agent, action]
     rewards: Array  # [sample, n_step, agent]
+    bonuses: Array  # [sample, n_step, agent]
     counted: Array  # [sample, n_step, agent]: the agent was still there for that reward
     sequels: View  # after the last counted step
     bootstraps: Array  # [sample, agent]: the agent has a future there, real or cut off by a time limit
@@ -28,6 +31,7 @@ class _Rows(Arrays):
     sight: Sight
     actions: np.ndarray
     rewards: np.ndarray
+    bonuses: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
 
@@ -56,6 +60,10 @@ class Replay:
     def nbytes(self) -> int:
         return _bytes(self._rows)
 
+    @property
+    def bytes_in_use(self) -> int:
+        return _bytes(self._in_use())
+
     def add(self, rollout: Rollout) -> None:
         moves, lanes = rollout.moves, rollout.moves.lanes
         widths = 1 + moves.ended  # rows that each move takes
@@ -67,9 +75,32 @@ class Replay:
         # Sequels first: where the episode goes on, the next move then fills in the same row.
         kept = (places + 1 >= oldest)[moves.cut]
         self._rows.sight[self._index(lanes, places + 1)[moves.cut][kept]] = rollout.sequels[kept]
-        rows = _Rows(moves.views, moves.actions, moves.rewards, moves.terminated, moves.truncated)
+        rows = _Rows(moves.views, moves.actions, moves.rewards, moves.bonuses, moves.terminated, moves.truncated)
         kept = places >= oldest
         self._rows[self._index(lanes, places)[kept]] = rows if kept.all() else rows[kept]
+
+    def cut(self) -> None:
+        """End the episodes in progress as a time limit would, because their copies are about to start anew."""
+        rows, lanes = self._rows, np.arange(len(self._cursors))
+        lanes = lanes[(self._cursors > 0) & rows.sight.alive[self._index(lanes, self._cursors - 1)].any(1)]
+        last, now = self._index(lanes, self._cursors[lanes] - 1), self._index(lanes, self._cursors[lanes])
+        rows.truncated[last] |= rows.sight.alive[last] & rows.sight.alive[now]
+        rows.sight.alive[now] = False
+        self._cursors[lanes] += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"length": self.length, "cursors": self._cursors, "rows": state_of(self._in_use())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["length"] != self.length:
+            raise ValueError(f"its replay has {state['length']:,} rows a copy, not {self.length:,}")
+        restored(self._cursors, state["cursors"])
+        restored(self._in_use(), state["rows"])
+
+    def _in_use(self) -> _Rows:
+        """A view of each lane, as far as any has been written."""
+        reach = int(self._cursors.max()) + 1
+        return self._rows.map(lambda array: array.reshape(len(self._cursors), self.length, *array.shape[1:])[:, :reach])
 
     def sample(self, count: int, rng: np.random.Generator) -> Transitions:
         oldest = np.maximum(self._cursors - self.length + 1 + self.depth, 0)  # whose history is still whole
@@ -99,6 +130,7 @@ class Replay:
             views=self._view(lanes, places),
             actions=rows.actions[steps[:, 0]],
             rewards=rows.rewards[steps],
+            bonuses=rows.bonuses[steps],
             counted=counted,
             sequels=self._view(lanes, places + last + 1),
             bootstraps=counted[sample, last] & ~rows.terminated[steps[sample, last]],
@@ -119,7 +151,7 @@ class Replay:
 def _blank_rows(spec: EnvSpec, count: int) -> _Rows:
     shape = (count, len(spec.agents))
     actions, rewards = np.zeros((*shape, spec.layout.width), np.float32), np.zeros(shape, np.float32)
-    return _Rows(spec.blank(count), actions, rewards, np.zeros(shape, bool), np.zeros(shape, bool))
+    return _Rows(spec.blank(count), actions, rewards, rewards.copy(), np.zeros(shape, bool), np.zeros(shape, bool))
 
 
 def _bytes(rows: Arrays) -> int:

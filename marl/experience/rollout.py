@@ -30,6 +30,7 @@ class Moves(Arrays):
     choices: Choice
     actions: Array  # [row, agent, action], encoded, as executed; zero for an absent agent
     rewards: Array  # [row, agent]: each agent's share, before any shaping
+    bonuses: Array  # [row, agent]: what `observation_bonus` adds to it
     raw_rewards: Array  # [row, agent]: as the environment paid them
     terminated: Array  # [row, agent]
     truncated: Array  # [row, agent]
@@ -52,10 +53,28 @@ class Episodes(Arrays):
 
 @dataclass
 class Rollout:
+    """A batch of experience. The four properties are what callbacks may rely on."""
+
     moves: Moves
     sequels: View  # what followed each cut row: at an episode's end, a truncation or a fragment's end
     episodes: Episodes  # those that finished
     steps: int  # environment steps, repeats included
+
+    @property
+    def observations(self) -> np.ndarray:
+        return self.moves.views.observations
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self.moves.actions
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self.moves.raw_rewards
+
+    @property
+    def alive(self) -> np.ndarray:
+        return self.moves.views.alive
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollout"]) -> "Rollout":

@@ -1,50 +1,48 @@
 """Follows the episode in each copy: its raw returns, its length and, for some, its frames."""
 
+from typing import Any
+
 import numpy as np
 
-from marl.envs.batched import BatchedEnv
-from marl.errors import in_one_line
-from marl.experience.clips import Clip
+from marl.envs.batched import BatchedEnv, Outcome
+from marl.experience.camera import Camera, Filming
 from marl.experience.rollout import Episodes
+from marl.negotiation.team import TeamPolicy
+from marl.state import Stateful
 
 
-class Scorekeeper:
-    def __init__(self, env: BatchedEnv, film_every: int = 0, film_first: int = 0) -> None:
-        """Films episode number `film_first` and every `film_every`-th after it, counted as they start."""
-        self._env, self._film_every = env, film_every
-        self._started = -film_first
+class Scorekeeper(Stateful):
+    saved = ("_running", "_started")
+
+    def __init__(self, env: BatchedEnv, policy: TeamPolicy, filming: Filming) -> None:
+        self._env, self.camera = env, Camera(env, policy, filming)
+        self._started = 0
         self._running = self._blank(env.copies)
-        self._filming: set[int] = set()
 
     def start(self, copies: np.ndarray) -> None:
         self._running[copies] = self._blank(len(copies))
-        if self._film_every:
-            numbers = self._started + np.arange(len(copies))
-            for copy in copies[numbers % self._film_every == 0].tolist():
-                self._running.clips[copy] = Clip(self._env.spec.fps)
-                self._filming.add(copy)
-                self._film(copy)
+        self.camera.start(copies, self._started)
         self._started += len(copies)
 
-    def count(self, copies: np.ndarray, acted: np.ndarray, rewards: np.ndarray) -> None:
+    def count(self, copies: np.ndarray, acted: np.ndarray, outcome: Outcome) -> None:
         """Call after every environment step."""
-        self._running.returns[copies] += rewards
-        self._running.present[copies] |= acted
-        self._running.lengths[copies] += 1
-        for copy in self._filming:
+        running = self._running
+        running.returns[copies] += outcome.rewards
+        running.present[copies] |= acted
+        running.lengths[copies] += 1
+        for copy in self.camera.rolling:
             if copy in copies:
-                self._film(copy)
+                self.camera.shoot(copy, running.returns[copy].sum() / running.present[copy].sum())
 
     def finish(self, copies: np.ndarray) -> Episodes:
-        self._filming.difference_update(copies.tolist())
-        return self._running[copies]
+        episodes = self._running[copies]
+        if self.camera.rolling:
+            episodes.clips[:] = [self.camera.rolling.pop(copy, None) for copy in copies.tolist()]
+        return episodes
 
-    def _film(self, copy: int) -> None:
-        clip = self._running.clips[copy]
-        try:
-            clip.add(self._env.render(copy) if clip.wants_frame and not clip.problem else None)
-        except Exception as error:  # a picture is never worth a run
-            clip.problem = in_one_line(error)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.camera.rolling.clear()  # frames are not saved
 
     def _blank(self, count: int) -> Episodes:
         shape = (count, len(self._env.spec.agents))

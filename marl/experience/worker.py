@@ -34,7 +34,8 @@ def serve(inbox: BinaryIO, outbox: BinaryIO) -> None:
         pool = LocalPool(spec, config, worker)
         _send(outbox, None, None)
         while request := requests.get():
-            _send(outbox, None, pool.collect(*pickle.loads(request)))
+            method, arguments = pickle.loads(request)
+            _send(outbox, None, getattr(pool, method)(*arguments))
         pool.close()
         _send(outbox, None, None)
     except (UsageError, RunError) as error:

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -64,9 +65,19 @@ class ProcessPool:
             self.close()
             raise
 
-    def collect(self, weights: dict[str, np.ndarray], order: Order) -> Rollout:
-        request = pickle.dumps((weights, order))
-        return Rollout.concatenate(self._ask_all([request] * len(self._processes), self._timeout))
+    def collect(
+        self, weights: dict[str, np.ndarray], order: Order, meanwhile: Callable[[], None] = lambda: None
+    ) -> Rollout:
+        return Rollout.concatenate(self._call("collect", weights, order, meanwhile=meanwhile))
+
+    def restart(self, changes: Mapping[str, Any], key: int) -> None:
+        self._call("restart", changes, key)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part for state in self._call("state_dict") for name, part in state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._call("load_state_dict", state)
 
     def close(self) -> None:
         if self._idle:  # let them close their environments
@@ -78,9 +89,16 @@ class ProcessPool:
             process.wait()
         self._threads.shutdown(wait=False)
 
-    def _ask_all(self, requests: list[bytes], timeout: float) -> list[Any]:
+    def _call(self, method: str, *arguments: Any, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
+        """Call a method of each worker's own pool."""
+        return self._ask_all([pickle.dumps((method, arguments))] * len(self._processes), self._timeout, meanwhile)
+
+    def _ask_all(
+        self, requests: list[bytes], timeout: float, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Any]:
         self._idle = False
         answers = [self._threads.submit(self._ask, worker, request) for worker, request in enumerate(requests)]
+        meanwhile()
         done, late = wait(answers, min(timeout, threading.TIMEOUT_MAX), FIRST_EXCEPTION)
         results = [answer.result() for answer in answers if answer in done]
         if late:

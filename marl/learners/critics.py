@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.arrays import Array
 from marl.config.settings import LearnerConfig
 from marl.envs.spec import Sight
 from marl.negotiation.history import View
-from marl.negotiation.layers import GroupMLP, PerGroup
+from marl.negotiation.layers import GroupLinear, GroupMLP, PerGroup, activated
 from marl.negotiation.team import TeamPolicy
 from marl.negotiation.topology import NOBODY, Fixed, Nearest
 
@@ -110,18 +111,62 @@ class CentralCritic(nn.Module):
         return values.gather(1, self.group_of.expand(len(values), 1, -1)).squeeze(1)
 
 
+class PooledCritic(nn.Module):
+    """Sees every agent, through one encoder: a value comes from the agent's own code and the mean of all codes.
+
+    Agents that share weights then teach it together, and its cost grows only in step with their number.
+    """
+
+    on_team: Tensor  # [agent, agent]: 1 for teammates
+
+    def __init__(self, policy: TeamPolicy, config: LearnerConfig, judges_actions: bool) -> None:
+        super().__init__()
+        roster, spec, hidden = policy.roster, policy.spec, config.critic_hidden
+        inputs = policy.senses.size + judges_actions * spec.layout.width + spec.state_size
+        self.norm, self.teams = judges_actions, len(roster.teams)
+        self.encoder = GroupLinear(roster, inputs, hidden)
+        self.own, self.pooled = (GroupLinear(roster, hidden, hidden, gain=1.0) for _ in range(2))
+        self.last = GroupLinear(roster, hidden, 1, gain=0.1)
+        self.register_buffer("on_team", torch.as_tensor(roster.team_of[:, None] == roster.team_of).float(), False)
+
+    def forward(self, features: Tensor, sight: Sight, actions: Tensor | None = None) -> Tensor:
+        codes = self._codes(features, sight, actions)
+        return self._values(codes, codes.mean(1, keepdim=True))
+
+    def of_new_actions(self, features: Tensor, sight: Sight, new: Tensor, old: Tensor, team: bool) -> Tensor:
+        if team and self.teams == 1:
+            return self(features, sight, new)
+        codes, stale = self._codes(features, sight, new), self._codes(features, sight, old)
+        changes = self.on_team @ (codes - stale) if team else codes - stale
+        return self._values(codes, stale.mean(1, keepdim=True) + changes / codes.shape[1])
+
+    def _codes(self, features: Tensor, sight: Sight, actions: Tensor | None) -> Tensor:
+        parts = [features] if actions is None else [features, actions]
+        if sight.state.shape[1]:
+            parts.append(sight.state.asinh()[:, None].expand(-1, features.shape[1], -1))
+        return activated(self.encoder(torch.cat(parts, -1) if len(parts) > 1 else features), self.norm)
+
+    def _values(self, codes: Tensor, mean: Tensor) -> Tensor:
+        """mean: [sample, agent or 1, code]"""
+        mean = mean if self.pooled.groups == 1 else mean.expand_as(codes)
+        return self.last(activated(self.own(codes) + self.pooled(mean), self.norm)).squeeze(-1)
+
+
 def make_critic(policy: TeamPolicy, config: LearnerConfig, centralised: bool, judges_actions: bool) -> nn.Module:
-    return (CentralCritic if centralised else LocalCritic)(policy, config, judges_actions).to(policy.device)
+    central = PooledCritic if config.pooled_critic and config.critic is None else CentralCritic
+    return (central if centralised else LocalCritic)(policy, config, judges_actions).to(policy.device)
 
 
-def values_after(value: Callable[[View], Tensor], sequels: View, truncated: Tensor) -> Tensor:
-    """[sample, agent] values of what a step led to.
+def any_mixed(sequels: View, truncated: Array) -> bool:
+    """Whether some agent meets a time limit while others go on."""
+    return bool((truncated.any(1) & sequels.alive.any(1)).any())
+
+
+def values_after(value: Callable[[View], Tensor], sequels: View, truncated: Tensor, mixed: bool) -> Tensor:
+    """[sample, agent] values of what a step led to. `mixed` is what `any_mixed` says.
 
     An agent stopped by a time limit is valued as if it had stayed. Those who really do go on are valued
     without it, as they will act.
     """
     values = value(replace(sequels, alive=sequels.alive | truncated))
-    mixed = truncated.any(1) & sequels.alive.any(1)
-    if mixed.any():
-        values[mixed] = value(sequels[mixed]).where(sequels.alive[mixed], values[mixed])
-    return values
+    return value(sequels).where(sequels.alive, values) if mixed else values

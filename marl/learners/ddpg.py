@@ -1,65 +1,83 @@
 """DDPG and MADDPG, with TD3's delays, twin critics and target smoothing."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.arrays import Array, Arrays
 from marl.config.settings import DDPGConfig
+from marl.envs.spec import Sight
 from marl.experience.replay import Transitions
-from marl.learners.critics import make_critic, values_after
+from marl.learners.critics import any_mixed, make_critic, values_after
 from marl.learners.losses import live_mean, squared_error
 from marl.learners.optimiser import Optimiser, flatten, scheduled
 from marl.learners.returns import n_step_targets, shape_rewards
-from marl.learners.state import Stateful
-from marl.negotiation.heads import like
+from marl.negotiation.exchange import Draws
 from marl.negotiation.history import View
 from marl.negotiation.team import TeamPolicy
+from marl.state import Stateful
+from marl.tape import Taped
 
 TARGET_NOISE_LIMIT = 2.5  # in deviations
 
 
+@dataclass
+class Chance(Arrays):
+    """The random numbers of one loss."""
+
+    draws: Draws
+    noise: Array  # the critic's: [sample, agent, continuous action]. The policy's: Gumbel, shaped like the masks
+
+
+@dataclass
+class Situations(Arrays):
+    """What the policy's loss reads of a batch."""
+
+    features: Array  # [sample, agent, feature]
+    sight: Sight
+    actions: Array  # [sample, agent, action], from replay
+
+
 class DDPG(Stateful):
-    saved = (
-        "critics",
-        "target_critics",
-        "target_exchange",
-        "policy_optimiser",
-        "critic_optimiser",
-        "rng",
-        "counts",
-    )
+    networks = ("critics", "target_critics", "target_exchange")
+    saved = (*networks, "policy_optimiser", "critic_optimiser", "rng", "counts")
 
     def __init__(self, policy: TeamPolicy, config: DDPGConfig, centralised: bool, seed: int) -> None:
         self.policy, self.config, self.rng = policy, config, np.random.default_rng(seed)
         self.critics: Any = nn.ModuleList(
             make_critic(policy, config, centralised, judges_actions=True) for _ in range(1 + config.twin_critics)
         )
-        self.target_critics, self.target_exchange = (
-            copy.deepcopy(self.critics),
-            copy.deepcopy(policy.exchange),
-        )
+        self.target_critics, self.target_exchange = copy.deepcopy(self.critics), copy.deepcopy(policy.exchange)
         self.policy_optimiser = Optimiser("policy", policy.exchange, policy.roster, config.max_grad_norm)
         self.critic_optimiser = Optimiser("critic", self.critics, policy.roster, config.max_grad_norm)
         self._followers = [
             (flatten(self.target_exchange), self.policy_optimiser.flat),
             (flatten(self.target_critics), self.critic_optimiser.flat),
         ]
+        tape = policy.can_be_taped and config.critic is None
+        self._critic_pass = Taped(self._critic_gradient, policy.device, tape)
+        self._policy_pass = Taped(self._policy_gradient, policy.device, tape)
+        self._shaping = torch.ones((), device=policy.device)  # as a tensor, it can change under a tape
         self.counts = {"critic_updates": 0, "policy_updates": 0, "target_updates": 0}
 
-    def update(self, batch: Transitions, progress: float) -> dict[str, float]:
-        config, features = self.config, self.policy.senses(batch.views)
-        pace = scheduled(1.0, config.lr_schedule, progress)
+    def update(self, batch: Transitions, progress: float, shaping: float = 1.0) -> dict[str, float]:
+        config, pace = self.config, scheduled(1.0, self.config.lr_schedule, progress)
+        self._shaping.fill_(shaping)
 
-        loss, mean_q = self.critic_loss(batch, features)
-        metrics = {"critic_loss": self.critic_optimiser.step(loss, config.critic_lr * pace), "value": mean_q}
+        mixed = any_mixed(batch.sequels, batch.truncated)
+        loss, gradient, mean_q, features = self._critic_pass(batch, self.critic_chance(len(batch.actions)), mixed)
+        metrics = {"critic_loss": self.critic_optimiser.step(loss, gradient, config.critic_lr * pace)}
+        metrics["value"] = mean_q.item()
         self.counts["critic_updates"] += 1
 
         if self.counts["critic_updates"] % config.policy_delay == 0:
-            loss = self.policy_loss(batch, features)
-            metrics["policy_loss"] = self.policy_optimiser.step(loss, config.policy_lr * pace)
+            situations = Situations(features, batch.views.without_observations(), batch.actions)
+            loss, gradient = self._policy_pass(situations, self.policy_chance(len(features)))
+            metrics["policy_loss"] = self.policy_optimiser.step(loss, gradient, config.policy_lr * pace)
             self.counts["policy_updates"] += 1
 
         if self.counts["critic_updates"] % (config.target_delay or config.policy_delay) == 0:
@@ -68,32 +86,54 @@ class DDPG(Stateful):
             self.counts["target_updates"] += 1
         return metrics
 
-    def critic_loss(self, batch: Transitions, features: Tensor) -> tuple[Tensor, float]:
+    def critic_loss(self, batch: Transitions, features: Tensor, chance: Chance, mixed: bool) -> tuple[Tensor, Tensor]:
+        """The loss, and the first critic's mean value."""
         config, alive = self.config, batch.views.alive
         with torch.no_grad():
-            rewards = shape_rewards(batch.rewards, config.reward_floor, config.reward_scale)
-            next_values = values_after(self._target_values, batch.sequels, batch.truncated)
+            rewards = shape_rewards(
+                batch.rewards, batch.bonuses, config.reward_floor, self._shaping, config.reward_scale
+            )
+            next_values = values_after(lambda view: self._target(view, chance), batch.sequels, batch.truncated, mixed)
             targets = n_step_targets(rewards, batch.counted, next_values, batch.bootstraps, config.discount)
         values = [critic(features, batch.views, batch.actions) for critic in self.critics]
-        loss = torch.stack([squared_error(q, targets, alive) for q in values]).sum()
-        return loss, live_mean(values[0].detach(), alive).item()
+        losses = [squared_error(q, targets, alive) for q in values]
+        return sum(losses[1:], losses[0]), live_mean(values[0].detach(), alive)
 
-    def policy_loss(self, batch: Transitions, features: Tensor) -> Tensor:
-        config, exchange, views = self.config, self.policy.exchange, batch.views
-        commit = exchange(features, views, exchange.draw(len(features), self.rng).to(features.device)).commit
-        actions = exchange.head.relaxed(commit, views.masks, config.gumbel_temperature, self.rng)
+    def policy_loss(self, batch: Situations, chance: Chance) -> Tensor:
+        config, exchange, sight = self.config, self.policy.exchange, batch.sight
+        commit = exchange(batch.features, sight, chance.draws).commit
+        actions = exchange.head.relaxed(commit, sight.masks, config.gumbel_temperature, chance.noise)
         values = self.critics[0].of_new_actions(
-            features, views, actions * views.alive[..., None], batch.actions, team=config.objective == "team"
+            batch.features, sight, actions * sight.alive[..., None], batch.actions, team=config.objective == "team"
         )
-        return live_mean(config.action_penalty * commit.square().mean(-1) - values, views.alive)
+        return live_mean(config.action_penalty * commit.square().mean(-1) - values, sight.alive)
 
-    def _target_values(self, view: View) -> Tensor:
-        exchange, features = self.target_exchange, self.policy.senses(view)
-        draws = exchange.draw(len(features), self.rng, deterministic=True).to(features.device)
-        actions = exchange.head.greedy(exchange(features, view, draws).commit, view.masks)
+    def critic_chance(self, samples: int) -> Chance:
+        in_use = self.policy.spec.layout.in_use
+        noise = np.zeros((samples, *in_use.shape), np.float32)
         if self.config.target_noise:
-            continuous = actions[..., : exchange.head.layout.continuous]
-            noise = self.rng.standard_normal(continuous.shape, np.float32).clip(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
-            continuous.add_(like(actions, noise * self.config.target_noise) * exchange.head.in_use).clamp_(-1, 1)
+            noise = self.rng.standard_normal(noise.shape, np.float32).clip(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
+            noise *= self.config.target_noise * in_use
+        return Chance(self.target_exchange.draw(samples, self.rng, deterministic=True), noise)
+
+    def policy_chance(self, samples: int) -> Chance:
+        noise = self.rng.gumbel(size=(samples, *self.policy.spec.layout.exists.shape)).astype(np.float32)
+        return Chance(self.policy.exchange.draw(samples, self.rng), noise)
+
+    def _target(self, view: View, chance: Chance) -> Tensor:
+        exchange, features = self.target_exchange, self.policy.senses(view)
+        actions = exchange.head.greedy(exchange(features, view, chance.draws).commit, view.masks)
+        if self.config.target_noise:
+            actions[..., : exchange.head.layout.continuous].add_(chance.noise).clamp_(-1, 1)
         actions *= view.alive[..., None]
-        return torch.stack([critic(features, view, actions) for critic in self.target_critics]).amin(0)
+        values = [critic(features, view, actions) for critic in self.target_critics]
+        return torch.minimum(*values) if len(values) == 2 else values[0]
+
+    def _critic_gradient(self, batch: Transitions, chance: Chance, mixed: bool) -> tuple[Tensor, ...]:
+        features = self.policy.senses(batch.views)
+        loss, mean_q = self.critic_loss(batch, features, chance, mixed)
+        return loss, self.critic_optimiser.gradient(loss), mean_q, features
+
+    def _policy_gradient(self, batch: Situations, chance: Chance) -> tuple[Tensor, ...]:
+        loss = self.policy_loss(batch, chance)
+        return loss, self.policy_optimiser.gradient(loss)

@@ -17,7 +17,7 @@ def squared_error(predictions: Tensor, targets: Tensor, alive: Tensor) -> Tensor
     return live_mean((predictions - targets).square(), alive)
 
 
-def clipped_surrogate(ratios: Tensor, advantages: Tensor, alive: Tensor, clip: float) -> Tensor:
+def clipped_surrogate(ratios: Tensor, advantages: Tensor, alive: Tensor, clip: float | Tensor) -> Tensor:
     """-mean of min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A)"""
     require_same_shape(ratios, advantages)
     return -live_mean(torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages), alive)

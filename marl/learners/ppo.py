@@ -1,7 +1,9 @@
 """PPO and MAPPO, with a ratio and an advantage for each agent."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,15 +13,16 @@ from marl.arrays import Arrays
 from marl.config.settings import PPOConfig
 from marl.envs.spec import Sight
 from marl.experience.rollout import Moves
-from marl.learners.critics import make_critic, values_after
+from marl.learners.critics import any_mixed, make_critic, values_after
 from marl.learners.losses import approximate_kl, clipped_surrogate, live_mean, squared_error, standardised
 from marl.learners.optimiser import Optimiser, scheduled
 from marl.learners.returns import generalised_advantages, shape_rewards
-from marl.learners.state import Stateful
 from marl.negotiation.exchange import Draws
 from marl.negotiation.history import View
 from marl.negotiation.normaliser import Normaliser
 from marl.negotiation.team import TeamPolicy
+from marl.state import Stateful
+from marl.tape import Taped, rounded_up
 
 
 @dataclass
@@ -36,47 +39,60 @@ class Lessons(Arrays):
 
 
 class PPO(Stateful):
-    saved = ("critic", "value_scale", "policy_optimiser", "critic_optimiser", "rng", "counts")
+    networks = ("critic", "value_scale")
+    saved = (*networks, "policy_optimiser", "critic_optimiser", "rng", "counts")
 
-    def __init__(self, policy: TeamPolicy, config: PPOConfig, centralised: bool, seed: int) -> None:
+    def __init__(self, policy: TeamPolicy, config: PPOConfig, centralised: bool, seed: int, threads: int = 1) -> None:
         self.policy, self.config, self.rng = policy, config, np.random.default_rng(seed)
         self.critic = make_critic(policy, config, centralised, judges_actions=False)
         self.value_scale = Normaliser(policy.roster, 1).to(policy.device)
         self.policy_optimiser = Optimiser("policy", policy.exchange, policy.roster, config.max_grad_norm)
         self.critic_optimiser = Optimiser("critic", self.critic, policy.roster, config.max_grad_norm)
+        tape = policy.can_be_taped and config.critic is None
+        self._passes = [Taped(self._gradients_of, policy.device, tape, kept=4) for _ in range(threads)]
+        # These follow schedules. As tensors, they can change under a tape.
+        self._clip, self._entropy = torch.zeros(2, device=policy.device)
         self.counts = {"critic_updates": 0, "policy_updates": 0}
 
-    def updates(self, moves: Moves, sequels: View, progress: float) -> Iterator[dict[str, float]]:
+    def updates(self, moves: Moves, sequels: View, progress: float, shaping: float = 1.0) -> Iterator[dict[str, float]]:
         """Learn from one batch, yielding the metrics of each update."""
-        config, lessons = self.config, self.prepare(moves, sequels)
-        pace = scheduled(1.0, config.lr_schedule, progress)
-        for index, batch in enumerate(self._minibatches(lessons)):
-            loss, metrics = self.policy_loss(batch, progress)
-            if index:
-                del metrics["ratio_error"]  # it checks the rerun only while the weights are those that acted
-            if config.target_kl is not None and metrics["kl"] > config.target_kl:
-                break
-            metrics["policy_loss"] = self.policy_optimiser.step(loss, config.policy_lr * pace)
-            values, alive = self.critic(batch.features, batch.sight), batch.sight.alive
-            metrics["value"] = live_mean(self._unscaled(values.detach()), alive).item()
-            loss = squared_error(values, batch.returns, alive)
-            metrics["critic_loss"] = self.critic_optimiser.step(loss, config.critic_lr * pace)
-            self.counts = {name: count + 1 for name, count in self.counts.items()}
-            yield metrics
+        config, lessons = self.config, self.prepare(moves, sequels, shaping)
+        pace = self.follow_schedules(progress)
+        with ThreadPoolExecutor(len(self._passes)) as threads:
+            for index, rows in enumerate(self._minibatches(len(lessons.features), lessons.features.device)):
+                means = self._gradients(lessons, rows, threads)
+                policy_gradient, critic_gradient = means.pop("policy_gradient"), means.pop("critic_gradient")
+                metrics = {name: value.item() for name, value in means.items()}
+                if index:
+                    del metrics["ratio_error"]  # it checks the rerun only while the weights are those that acted
+                if config.target_kl is not None and metrics["kl"] > config.target_kl:
+                    break
+                self.policy_optimiser.step(means["policy_loss"], policy_gradient, config.policy_lr * pace)
+                self.critic_optimiser.step(means["critic_loss"], critic_gradient, config.critic_lr * pace)
+                self.counts = {name: count + 1 for name, count in self.counts.items()}
+                yield metrics
         # Only now: the statistics must hold still from collecting until the last update.
         self.policy.senses.update(moves.views)
 
+    def follow_schedules(self, progress: float) -> float:
+        """Returns the factor on the learning rates."""
+        config = self.config
+        self._clip.fill_(scheduled(config.clip, config.clip_schedule, progress))
+        self._entropy.fill_(scheduled(config.entropy, config.entropy_schedule, progress))
+        return scheduled(1.0, config.lr_schedule, progress)
+
     @torch.no_grad()
-    def prepare(self, moves: Moves, sequels: View) -> Lessons:
+    def prepare(self, moves: Moves, sequels: View, shaping: float = 1.0) -> Lessons:
         config, views, choices = self.config, moves.views, moves.choices
         features = self.policy.senses(views)
         values = self._values(views, features)
         next_values = values.roll(-1, 0)
         if len(sequels.alive):
-            next_values[moves.cut] = values_after(self._values, sequels, moves.truncated[moves.cut])
+            truncated = moves.truncated[moves.cut]
+            next_values[moves.cut] = values_after(self._values, sequels, truncated, any_mixed(sequels, truncated))
         same_lane = torch.cat([moves.lanes[1:] == moves.lanes[:-1], moves.ended.new_zeros(1)])
         advantages = generalised_advantages(
-            shape_rewards(moves.rewards, config.reward_floor, config.reward_scale),
+            shape_rewards(moves.rewards, moves.bonuses, config.reward_floor, shaping, config.reward_scale),
             values,
             next_values.where(~moves.terminated, 0),
             views.alive & ~moves.terminated & ~moves.truncated & same_lane[:, None],
@@ -89,28 +105,58 @@ class PPO(Stateful):
         for team in self.policy.roster.teams.values():
             advantages[:, team] = standardised(advantages[:, team], views.alive[:, team])
         log_probs, _ = self.policy.exchange.head.log_prob_and_entropy(choices.commits, views.masks, choices.samples)
-        # The features replace these two, which would otherwise be gathered for every minibatch.
-        sight = replace(views, observations=views.observations[..., :0], history=views.history[..., :0])
-        returns = self.value_scale(returns).squeeze(-1)
+        sight, returns = views.without_observations(), self.value_scale(returns).squeeze(-1)
         return Lessons(features, sight, choices.draws, choices.samples, log_probs, advantages, returns)
 
-    def policy_loss(self, batch: Lessons, progress: float) -> tuple[Tensor, dict[str, float]]:
-        config, exchange, alive = self.config, self.policy.exchange, batch.sight.alive
+    def policy_loss(self, batch: Lessons) -> tuple[Tensor, dict[str, Tensor]]:
+        exchange, alive = self.policy.exchange, batch.sight.alive
         commit = exchange(batch.features, batch.sight, batch.draws).commit
         log_probs, entropies = exchange.head.log_prob_and_entropy(commit, batch.sight.masks, batch.samples)
         log_ratios = (log_probs - batch.log_probs).where(alive, 0)
-        clip, entropy = scheduled(config.clip, config.clip_schedule, progress), live_mean(entropies, alive)
+        clip, entropy = self._clip, live_mean(entropies, alive)
         loss = clipped_surrogate(log_ratios.exp(), batch.advantages, alive, clip)
-        loss = loss - scheduled(config.entropy, config.entropy_schedule, progress) * entropy
+        loss = loss - self._entropy * entropy
+        if self.config.action_penalty:
+            loss = loss + self.config.action_penalty * live_mean(commit.square().mean(-1), alive)
         with torch.no_grad():
             moved = log_ratios.expm1().abs()
-            metrics = {
-                "entropy": entropy.item(),
-                "kl": approximate_kl(log_ratios, alive).item(),
-                "clip_fraction": live_mean((moved > clip).float(), alive).item(),
-                "ratio_error": moved.max().item(),
+            return loss, {
+                "entropy": entropy.detach(),
+                "kl": approximate_kl(log_ratios, alive),
+                "clip_fraction": live_mean((moved > clip).float(), alive),
+                "ratio_error": moved.max(),
             }
-        return loss, metrics
+
+    def _gradients(self, lessons: Lessons, rows: Tensor, threads: Executor) -> dict[str, Tensor]:
+        """Each thread takes a share of the rows. That scales better than threads inside each small product."""
+        shares = rows.tensor_split(min(len(self._passes), len(rows)))
+        work = [functools.partial(self._share, lessons, *pair) for pair in zip(shares, self._passes, strict=False)]
+        others = [threads.submit(job) for job in work[1:]]
+        parts = [work[0](), *(other.result() for other in others)]
+        whole = dict(parts[0])
+        if others:
+            live = torch.stack([part["live"] for part in parts])
+            whole = {
+                name: live / live.sum().clamp(min=1) @ torch.stack([part[name] for part in parts]) for name in whole
+            }
+            whole["ratio_error"] = max(part["ratio_error"] for part in parts)
+        del whole["live"]
+        return whole
+
+    def _share(self, lessons: Lessons, rows: Tensor, run: Taped) -> dict[str, Tensor]:
+        # Batches of whole episodes come in every size. Rows in which nobody is alive make those few, and add nothing.
+        padded = torch.cat([rows, rows[:1].expand(rounded_up(len(rows)) - len(rows))])
+        batch = lessons.map(lambda tensor: tensor.index_select(0, padded))
+        batch.sight.alive[len(rows) :] = False
+        return run(batch)
+
+    def _gradients_of(self, batch: Lessons) -> dict[str, Tensor]:
+        loss, results = self.policy_loss(batch)
+        results |= {"policy_loss": loss, "policy_gradient": self.policy_optimiser.gradient(loss)}
+        values, alive = self.critic(batch.features, batch.sight), batch.sight.alive
+        loss = squared_error(values, batch.returns, alive)
+        results |= {"critic_loss": loss, "critic_gradient": self.critic_optimiser.gradient(loss)}
+        return results | {"value": live_mean(self._unscaled(values.detach()), alive), "live": alive.sum().float()}
 
     def _values(self, view: View, features: Tensor | None = None) -> Tensor:
         features = self.policy.senses(view) if features is None else features
@@ -119,9 +165,7 @@ class PPO(Stateful):
     def _unscaled(self, values: Tensor) -> Tensor:
         return self.value_scale.undo(values[..., None]).squeeze(-1)
 
-    def _minibatches(self, lessons: Lessons) -> Iterator[Lessons]:
-        rows = len(lessons.features)
+    def _minibatches(self, rows: int, device: torch.device) -> Iterator[Tensor]:
         for _ in range(self.config.epochs):
-            order = torch.as_tensor(self.rng.permutation(rows), device=lessons.features.device)
-            for part in order.tensor_split(min(self.config.minibatches, rows)):
-                yield lessons.map(lambda tensor: tensor.index_select(0, part))  # noqa: B023
+            order = torch.as_tensor(self.rng.permutation(rows), device=device)
+            yield from order.tensor_split(min(self.config.minibatches, rows))

@@ -10,8 +10,13 @@ def require_same_shape(*tensors: Tensor) -> None:
         raise ValueError(f"Shapes must be equal, not {[tuple(tensor.shape) for tensor in tensors]}")
 
 
-def shape_rewards(rewards: Tensor, floor: float | None, scale: float) -> Tensor:
-    return (rewards if floor is None else rewards.clamp(min=floor)) * scale
+def shape_rewards(rewards: Tensor, bonuses: Tensor, floor: float | None, share: float | Tensor, scale: float) -> Tensor:
+    """scale * (r + share * (max(r, floor) - r + bonus))"""
+    return rewards.lerp((rewards if floor is None else rewards.clamp(min=floor)) + bonuses, share) * scale
+
+
+def shaping_share(steps: float, shaping_steps: int) -> float:
+    return min(1.0, steps / shaping_steps) if shaping_steps else 1.0
 
 
 def n_step_targets(

@@ -70,7 +70,7 @@ class Exchange(nn.Module):
         context = self.encoder(features).relu()
         z = self.proposer(context)  # [copy, agent, action + message], unsquashed
         if not self.config.rounds:
-            return Deal(z, [], [])
+            return Deal(z[..., : self._parts[0]] if self._parts[1] else z, [], [])
 
         offers, arrivals = [], []
         neighbours, prepared = self.topology(sight), self.reviser.prepare(context)

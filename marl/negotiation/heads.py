@@ -45,7 +45,7 @@ class ActionHead(nn.Module):
         picks = _highest(self._logits(commit, masks), masks) if self.layout.heads else None
         return self._joined(self._centre(commit), picks)
 
-    def relaxed(self, commit: Tensor, masks: Tensor, temperature: float, rng: np.random.Generator) -> Tensor:
+    def relaxed(self, commit: Tensor, masks: Tensor, temperature: float, gumbel: Tensor) -> Tensor:
         """An action that can be differentiated: each choice is a Gumbel-softmax sample.
 
         The samples stay soft. A critic's slope at a one-hot corner, which is all that a straight-through
@@ -53,8 +53,7 @@ class ActionHead(nn.Module):
         """
         picks = None
         if self.layout.heads:
-            scores = self._logits(commit, masks) + like(commit, rng.gumbel(size=masks.shape))
-            picks = (scores / temperature).softmax(-1) * masks
+            picks = ((self._logits(commit, masks) + gumbel) / temperature).softmax(-1) * masks
         return self._joined(self._centre(commit), picks)
 
     def noisy(self, commit: Tensor, masks: Tensor, noise: Tensor, epsilon: float, rng: np.random.Generator) -> Tensor:
@@ -94,6 +93,17 @@ class ActionHead(nn.Module):
             log_prob = log_prob + (logs * self.layout.one_hots(samples)).sum((-2, -1))
             entropy = entropy - (logs.exp() * logs).sum((-2, -1))
         return log_prob, entropy
+
+    def distribution(self, commit: Tensor, masks: Tensor, sampled: bool) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each parameter as [copy, agent, entry], with where it is real. Only a `sampled` policy has a spread."""
+        centre = self._centre(commit)
+        parameters = {"centre": centre}
+        if sampled and self.is_beta:
+            parameters["alpha"], parameters["beta"] = self._beta_shapes(centre)
+        elif sampled:
+            parameters["std"] = self._spread().expand_as(centre)
+        described = {name: (values, self.in_use > 0) for name, values in parameters.items()}
+        return described | {"chances": (self._logits(commit, masks).softmax(-1).flatten(2), masks.flatten(2))}
 
     def _centre(self, commit: Tensor) -> Tensor:
         return (commit[..., : self.layout.continuous] if self.layout.heads else commit).tanh()

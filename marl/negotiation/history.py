@@ -17,6 +17,10 @@ class View(Sight):
     def of(cls, sight: Sight, history: Array) -> "View":
         return cls(**{**vars(sight), "history": history})
 
+    def without_observations(self) -> Sight:
+        """For use beside the features made from them."""
+        return Sight(self.observations[..., :0], self.alive, self.masks, self.positions, self.state)
+
 
 def empty_history(spec: EnvSpec, copies: int, depth: int) -> np.ndarray:
     entry = spec.observation_size + spec.layout.width + 2

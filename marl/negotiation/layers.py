@@ -41,6 +41,11 @@ class GroupLinear(nn.Module):
         return flat.unflatten(1, by_row.shape[1:-1]).transpose(0, 1)
 
 
+def activated(values: Tensor, norm: bool) -> Tensor:
+    """ReLU, after a layer norm if asked."""
+    return (functional.layer_norm(values, values.shape[-1:]) if norm else values).relu()
+
+
 class GroupMLP(nn.Module):
     def __init__(self, roster: Roster, sizes: list[int], last_gain: float | Tensor, norm: bool = False) -> None:
         super().__init__()
@@ -50,10 +55,7 @@ class GroupMLP(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         for layer in self.hidden:
-            values = layer(values)
-            if self.norm:
-                values = functional.layer_norm(values, values.shape[-1:])
-            values = values.relu()
+            values = activated(layer(values), self.norm)
         return self.last(values)
 
 

@@ -22,15 +22,15 @@ class Roster:
         self.team_of_group = self.team_of[np.unique(self.group_of, return_index=True)[1]]  # [group]
         self._members = np.eye(len(self.teams), dtype=np.float32)[self.team_of]  # [agent, team]
         split = config.reward_split
-        self._mix = float(split == "mean") if isinstance(split, str) else split
+        self.mix = float(split == "mean") if isinstance(split, str) else split
 
     def split(self, rewards: np.ndarray, acted: np.ndarray) -> np.ndarray:
         """Each agent's share of [copy, agent] rewards. A team's mean is over those of it that acted."""
         rewards = rewards * acted
-        if self._mix == 0:
+        if self.mix == 0:
             return rewards
         means = (rewards @ self._members) / np.maximum(acted @ self._members, 1)  # [copy, team]
-        return ((1 - self._mix) * rewards + self._mix * means[:, self.team_of]) * acted
+        return ((1 - self.mix) * rewards + self.mix * means[:, self.team_of]) * acted
 
 
 def _numbered(keys: Iterable[Hashable]) -> np.ndarray:

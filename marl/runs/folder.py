@@ -9,9 +9,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
 from marl.errors import UsageError
 
-CONTENTS = ("config.toml", "metrics.jsonl", "episodes.jsonl", "tensorboard", "checkpoints", "gifs")
+CONTENTS = (
+    "config.toml",
+    "metrics.jsonl",
+    "episodes.jsonl",
+    "evaluations.jsonl",
+    "tensorboard",
+    "checkpoints",
+    "gifs",
+    "report.html",
+    "result.json",
+    "observations.npz",
+)
 
 
 def require_unused(out: str) -> None:
@@ -44,10 +57,33 @@ def create(out: str | None, name: str, config_text: str) -> Path:
 
 
 @contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing the run. The system releases the lock, however this one ends."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"Another process is writing {folder}. Stop it first.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write the run folder {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def existing(run: str | os.PathLike) -> Path:
+    folder = Path(run).expanduser()
+    if not (folder / "config.toml").is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no config.toml.")
+    return folder
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `marl report` may run beside a run
     try:
         with partial.open("wb") as file:
             yield file

@@ -3,20 +3,40 @@
 imageio's own animation writer holds every frame, uncompressed, until it closes.
 """
 
+import re
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from marl.experience.clips import Clip
 from marl.runs.folder import replacing
 
+_NAME = re.compile(r"(.*)episode_(\d+)_step_(\d+)_return_(-?\d+\.\d+)\.gif")
 _LOOP_FOR_EVER = b"\x21\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
 _HAS_PALETTE, _EXTENSION = 0x80, 0x21
 
 
-def write_gif(folder: Path, clip: Clip, episode: int, step: int, score: float, prefix: str = "") -> Path:
-    path = folder / "gifs" / f"{prefix}episode_{episode:07d}_step_{step:09d}_return_{score:.2f}.gif"
+class GifName(NamedTuple):
+    step: int
+    episode: int
+    prefix: str
+    score: float
+    path: Path
+
+
+def name_gif(prefix: str, episode: int, step: int, score: float) -> str:
+    return f"{prefix}episode_{episode:07d}_step_{step:09d}_return_{score:.2f}.gif"
+
+
+def list_gifs(folder: Path) -> list[GifName]:
+    """A run's GIFs, in the order of training."""
+    matches = [(_NAME.fullmatch(path.name), path) for path in (folder / "gifs").glob("*.gif")]
+    return sorted(GifName(int(m[3]), int(m[2]), m[1], float(m[4]), path) for m, path in matches if m)
+
+
+def write_gif(path: Path, clip: Clip) -> Path:
     # GIFs count in hundredths of a second. Rounding the clock, not each delay, keeps the total true.
     delays = np.diff(np.rint(100 * clip.seconds())).clip(2, 0xFFFF).astype(int)
     with replacing(path) as file:

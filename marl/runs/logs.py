@@ -1,33 +1,96 @@
-"""metrics.jsonl, episodes.jsonl and the TensorBoard logs."""
+"""metrics.jsonl, episodes.jsonl, evaluations.jsonl and the TensorBoard logs."""
 
+import contextlib
 import json
-import os
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+import numpy as np
+
+TABLES = ("metrics", "episodes", "evaluations")
+BINS = 30
+
+
+def read_rows(folder: Path, table: str) -> list[dict[str, Any]]:
+    return [row for row, _ in _whole_rows(folder / f"{table}.jsonl") if row]
+
+
+def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row and its length in bytes. One that a crash left half written is empty."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line) if line.endswith(b"\n") else None
+                except ValueError:
+                    row = None
+                yield (row if isinstance(row, dict) and "step" in row else {}), len(line)
 
 
 class Logs:
-    def __init__(self, folder: Path) -> None:
-        self._metrics = (folder / "metrics.jsonl").open("a", encoding="utf-8")
-        self._episodes = (folder / "episodes.jsonl").open("a", encoding="utf-8")
-        # The suffix keeps two writers opened within one second from sharing a file.
-        self._board = SummaryWriter(
-            str(folder.resolve() / "tensorboard"), flush_secs=10, filename_suffix=f".{os.getpid()}"
-        )
+    """Whatever was logged after `step` is dropped: a resumed run is about to take those steps again."""
 
-    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        self._metrics.write(json.dumps({"step": step, **metrics}) + "\n")
-        self._metrics.flush()
-        for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
+    def __init__(self, folder: Path, step: int) -> None:
+        self._files = {}
+        for table in TABLES:
+            path, seen, kept = folder / f"{table}.jsonl", 0, 0
+            for row, size in _whole_rows(path):
+                seen += size
+                kept = seen if row.get("step", math.inf) <= step else kept
+            self._files[table] = path.open("ab", buffering=0)
+            self._files[table].truncate(kept)
+        self._board = _Board(folder / "tensorboard", step)
 
-    def write_episodes(self, rows: list[dict[str, Any]]) -> None:
-        self._episodes.writelines(json.dumps(row) + "\n" for row in rows)
-        self._episodes.flush()
+    def write(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        data = memoryview("".join(json.dumps(row) + "\n" for row in rows).encode())
+        while data:  # only a nearly full disk takes less than all of it
+            data = data[self._files[table].write(data) :]
+
+    def write_metrics(self, step: int, metrics: Mapping[str, float], histograms: Mapping[str, np.ndarray]) -> None:
+        self.write("metrics", [{"step": step, **metrics}])
+        self._board.write(step, metrics, histograms)
 
     def close(self) -> None:
-        self._board.close()  # nothing else drains its queue
-        self._metrics.close()
-        self._episodes.close()
+        for file in self._files.values():
+            file.close()
+        self._board.close()
+
+
+class _Board:
+    """tensorboardX's records, written at once: its SummaryWriter queues them, and a crash would lose the queue."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        earlier = len(list(folder.glob("events.out.tfevents.*")))  # TensorBoard reads the files in name order
+        self._records = RecordWriter(str(folder.resolve() / f"events.out.tfevents.{earlier:010d}.marl"))
+        self._add(Event(file_version="brain.Event:2"))
+        self._add(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))  # hides later steps
+
+    def write(self, step: int, metrics: Mapping[str, float], histograms: Mapping[str, np.ndarray]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        event = Event(step=step)
+        for name, value in metrics.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        for name, values in histograms.items():
+            values = values.astype(float)
+            counts, edges = np.histogram(values, BINS)
+            totals = {"num": values.size, "sum": values.sum(), "sum_squares": values @ values}
+            buckets = {"bucket_limit": edges.tolist(), "bucket": [0, *counts.tolist()]}
+            event.summary.value.add(tag=name, histo={"min": values.min(), "max": values.max(), **totals, **buckets})
+        self._add(event)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk has been reported already
+            self._records.close()
+
+    def _add(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._records.write(event.SerializeToString())
+        self._records.flush()

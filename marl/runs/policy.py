@@ -13,7 +13,7 @@ from marl import references
 from marl.config.settings import Code, PolicyConfig
 from marl.envs.actions import to_native
 from marl.envs.spec import EnvSpec, Sight
-from marl.errors import UsageError, in_one_line
+from marl.errors import UsageError, in_one_line, say
 from marl.experience.behaviours import Greedy, Sampling
 from marl.experience.rollout import Choice
 from marl.negotiation.history import View, empty_history, remember
@@ -150,14 +150,14 @@ def load_policy(
     Opening a run never runs code from it, so pass again any `proposer` or `reviser` that it trained with.
     `seed` drives lost offers, and actions that are not deterministic.
     """
-    if checkpoint not in (None, "best", "latest"):
-        raise UsageError(f'checkpoint must be "best" or "latest", not {checkpoint!r}.')
-    names = [checkpoint] if checkpoint else ["best", "latest"]
-    paths = [checkpoints.path_of(Path(run).expanduser(), name) for name in names]
-    path = next(filter(Path.is_file, paths), None)
-    if path is None:
-        raise UsageError(f"{run} is not a run folder with a checkpoint: there is no {paths[-1]}.")
-    saved = checkpoints.load(path)
+    return Policy(load_team(run, checkpoint, proposer, reviser)[0], seed)
+
+
+def load_team(
+    run: str | os.PathLike, checkpoint: str | None, proposer: Code | None = None, reviser: Code | None = None
+) -> tuple[TeamPolicy, dict[str, Any]]:
+    """The team, and the checkpoint that it came from."""
+    saved = checkpoints.load_named(Path(run).expanduser(), checkpoint, ["policy"], lambda _, problem: say(problem))
     own = {"proposer": proposer, "reviser": reviser}
     for role, factory in own.items():
         if saved["policy"][role] is not None and factory is None:
@@ -167,5 +167,5 @@ def load_policy(
     try:
         team.load_state_dict(saved["state"]["policy"])
     except RuntimeError as error:
-        raise UsageError(f"The weights in {path} do not fit: {in_one_line(error)}") from error
-    return Policy(team.eval(), seed)
+        raise UsageError(f"The weights in {saved['path']} do not fit: {in_one_line(error)}") from error
+    return team.eval(), saved

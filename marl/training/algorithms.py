@@ -1,7 +1,7 @@
 """What each algorithm asks its collectors for, and what it does with the answer."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from marl.config.settings import Config
 from marl.envs.streams import Purpose, derive_seed
@@ -11,27 +11,50 @@ from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout
 from marl.learners.ddpg import DDPG
 from marl.learners.ppo import PPO
+from marl.learners.returns import shaping_share
 from marl.negotiation.team import TeamPolicy
+from marl.state import Stateful
 from marl.training.budget import Budget
 from marl.training.environments import first_impressions
+
+SAMPLED_AT_ONCE = 2048  # transitions; sampling costs more for each call than for each of them
 
 
 class Algorithm(Protocol):
     @property
     def learner(self) -> DDPG | PPO: ...
 
+    @property
+    def bytes_to_save(self) -> int: ...
+
     def order(self, budget: Budget) -> Order:
         """What to collect next."""
 
-    def learn(self, rollout: Rollout, budget: Budget) -> Iterator[dict[str, float]]:
-        """Yield the metrics of each update. The run may stop between any two. `budget` counts `rollout`."""
+    def take(self, rollout: Rollout) -> None: ...
+
+    def updates(self, budget: Budget) -> Iterator[dict[str, float]]:
+        """Make the updates that are owed, yielding the metrics of each. The run may stop between any two."""
+
+    def cut_episodes(self) -> None:
+        """The episodes in progress will never be continued."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The experience that it keeps between batches."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class OffPolicy:
+class OffPolicy(Stateful):
+    saved = ("replay",)
+
     def __init__(self, policy: TeamPolicy, config: Config) -> None:
         self._policy, self._config = policy, config
         self.learner = DDPG(policy, config, config.centralised, derive_seed(config.seed, Purpose.LEARNING))
         self.replay = Replay(policy.spec, config.replay_size, count_lanes(config), config.history, config.n_step)
+
+    @property
+    def bytes_to_save(self) -> int:
+        return self.replay.bytes_in_use
 
     def order(self, budget: Budget) -> Order:
         every, random_steps = self._config.update_every, max(0, self._config.warmup - budget.steps)
@@ -39,29 +62,46 @@ class OffPolicy:
             return Order(1, whole_episodes=True, random_steps=random_steps)
         return Order(budget.at_most(every), whole_episodes=False, random_steps=random_steps)
 
-    def learn(self, rollout: Rollout, budget: Budget) -> Iterator[dict[str, float]]:
-        config, learner, device = self._config, self.learner, self._policy.device
+    def take(self, rollout: Rollout) -> None:
         self.replay.add(rollout)
-        self._policy.senses.update(rollout.moves.views.to(device))
+        self._policy.senses.update(rollout.moves.views.to(self._policy.device))
+
+    def updates(self, budget: Budget) -> Iterator[dict[str, float]]:
+        config, learner, size = self._config, self.learner, self._config.batch_size
         earned = int((budget.steps - config.warmup) * config.update_ratio + 1e-9)
-        owed, start = (
-            earned - learner.counts["critic_updates"],
-            budget.progress_at(budget.steps - rollout.steps),
-        )
-        for _ in range(owed):
-            yield learner.update(self.replay.sample(config.batch_size, learner.rng).to(device), start)
+        while (owed := earned - learner.counts["critic_updates"]) > 0:
+            count = min(owed, max(1, SAMPLED_AT_ONCE // size))
+            batches = self.replay.sample(count * size, learner.rng)
+            for first in range(0, count * size, size):
+                earned_at = config.warmup + learner.counts["critic_updates"] / config.update_ratio
+                shaping = shaping_share(earned_at, config.shaping_steps)
+                yield learner.update(batches[first : first + size], budget.progress_at(earned_at), shaping)
+
+    def cut_episodes(self) -> None:
+        self.replay.cut()
 
 
-class OnPolicy:
+class OnPolicy(Stateful):
+    bytes_to_save = 0
+
     def __init__(self, policy: TeamPolicy, config: Config) -> None:
         self._policy, self._config = policy, config
         if config.normalise_observations:  # or the first batch would be learned in units that then change
             policy.senses.update(first_impressions(policy.spec, config).to(policy.device))
-        self.learner = PPO(policy, config, config.centralised, derive_seed(config.seed, Purpose.LEARNING))
+        seed = derive_seed(config.seed, Purpose.LEARNING)
+        self.learner = PPO(policy, config, config.centralised, seed, config.threads)
 
     def order(self, budget: Budget) -> Order:
         return Order(self._config.rollout_steps, whole_episodes=not self._config.fragments)
 
-    def learn(self, rollout: Rollout, budget: Budget) -> Iterator[dict[str, float]]:
-        device, start = self._policy.device, budget.progress_at(budget.steps - rollout.steps)
-        return self.learner.updates(rollout.moves.to(device), rollout.sequels.to(device), start)
+    def take(self, rollout: Rollout) -> None:
+        self._rollout = rollout
+
+    def updates(self, budget: Budget) -> Iterator[dict[str, float]]:
+        rollout, device = self._rollout, self._policy.device
+        before = budget.steps - rollout.steps
+        progress, shaping = budget.progress_at(before), shaping_share(before, self._config.shaping_steps)
+        return self.learner.updates(rollout.moves.to(device), rollout.sequels.to(device), progress, shaping)
+
+    def cut_episodes(self) -> None:
+        pass  # every batch ends with its own cuts

@@ -1,7 +1,9 @@
 """How far a run has come, and when periodic work is due."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 
 
 class Budget:
@@ -11,6 +13,9 @@ class Budget:
         self._steps, self._seconds = steps, None if minutes is None else 60 * minutes
         self._start = time.monotonic()
         self.steps = 0
+
+    def start(self, seconds_spent: float) -> None:
+        self._start = time.monotonic() - seconds_spent
 
     @property
     def seconds(self) -> float:
@@ -25,7 +30,7 @@ class Budget:
         """From 0 to 1."""
         return self.progress_at(self.steps)
 
-    def progress_at(self, steps: int) -> float:
+    def progress_at(self, steps: float) -> float:
         by_steps = steps / self._steps if self._steps else 0.0
         return min(1.0, max(by_steps, self.seconds / self._seconds if self._seconds else 0.0))
 
@@ -39,9 +44,28 @@ class Interval:
 
     def __init__(self, budget: Budget, steps: int | None, times: int) -> None:
         self._budget, self._steps, self._times = budget, steps, times
-        self._passed = 0
+        self._passed = self._count()
 
     def due(self) -> bool:
-        passed = self._budget.steps // self._steps if self._steps else int(self._budget.progress * self._times)
-        due, self._passed = passed > self._passed, passed
-        return due
+        before, self._passed = self._passed, self._count()
+        return self._passed > before
+
+    def _count(self) -> int:
+        return self._budget.steps // self._steps if self._steps else int(self._budget.progress * self._times)
+
+
+class Clock:
+    """Seconds spent on each task. A task inside another counts only as itself."""
+
+    def __init__(self) -> None:
+        self.totals = dict.fromkeys(("collect", "update", "evaluate", "save"), 0.0)
+        self.last = 0.0  # of the task that ended last
+
+    @contextlib.contextmanager
+    def timing(self, task: str) -> Iterator[None]:
+        start = time.perf_counter() - sum(self.totals.values())
+        try:
+            yield
+        finally:
+            self.last = time.perf_counter() - sum(self.totals.values()) - start
+            self.totals[task] += self.last

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from marl.errors import say
+
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -22,13 +24,13 @@ class Console:
     def table(self, rows: Mapping[str, str]) -> None:
         if not self._quiet:
             width = max(map(len, rows))
-            _say("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()))
+            _show("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()))
 
     def notice(self, text: str) -> None:
         """Said once, even when quiet."""
         if text not in self._said:
             self._said.add(text)
-            print(f"note: {text}", file=sys.stderr, flush=True)
+            say(text)
 
     def progress(self, done: float, steps: int, scores: Mapping[str, float]) -> None:
         if self._quiet:
@@ -48,16 +50,16 @@ class Console:
             self._bar.update(self._bar.task_ids[0], completed=done, description=text)
         elif done >= 1 or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            _say(f"{done:4.0%}  {text}")
+            _show(f"{done:4.0%}  {text}")
 
     def end_progress(self) -> None:
         if self._bar is not None:
             self._bar.stop()
         if not self._quiet:
-            _say("")
+            _show("")
 
 
-def _say(text: str) -> None:
+def _show(text: str) -> None:
     try:
         print(text, flush=True)
     except BrokenPipeError:  # whoever was reading has gone, which is no reason to lose a run

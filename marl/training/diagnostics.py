@@ -1,6 +1,5 @@
 """Figures that say how training is going."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,29 +8,34 @@ import torch
 from marl.experience.rollout import Episodes, Moves
 from marl.negotiation.roster import Roster
 from marl.negotiation.team import TeamPolicy
+from marl.state import Stateful
 
 SATURATED = 0.99
 SAMPLE_ROWS = 512
 
 
-class Averages:
+class Averages(Stateful):
     """Means of whatever was added since they were last taken."""
 
+    saved = ("_sums", "_counts")
+
     def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, float] = defaultdict(float)
+        self._sums: dict[str, float] = {}
+        self._counts: dict[str, float] = {}
 
     def add(self, name: str, total: float, count: float = 1) -> None:
         if count:
-            self._sums[name] += float(total)
-            self._counts[name] += float(count)
+            self._sums[name] = self._sums.get(name, 0) + float(total)
+            self._counts[name] = self._counts.get(name, 0) + float(count)
 
     def add_each(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self.add(name, value)
 
-    def add_returns(self, name: str, episodes: Episodes, agents: list[str], env: str | None) -> None:
+    def add_episodes(self, prefix: str, episodes: Episodes, agents: list[str], env: str | None) -> None:
         """The team's mean, each agent's own, and the mean again under the environment's name, if given."""
+        name = f"{prefix}return"
+        self.add(f"{prefix}episode_length", episodes.lengths.sum(), len(episodes.lengths))
         for key in [name] if env is None else [name, f"{name}_by_env/{env}"]:
             self.add(key, episodes.mean_returns.sum(), len(episodes.lengths))
         for agent, total, count in zip(agents, episodes.returns.sum(0), episodes.present.sum(0), strict=True):
@@ -45,8 +49,8 @@ class Averages:
 
 
 @torch.no_grad()
-def action_metrics(policy: TeamPolicy, moves: Moves) -> dict[str, float]:
-    """The range of the executed continuous actions, and how far each round moves the proposals."""
+def describe_actions(policy: TeamPolicy, moves: Moves, sampled: bool) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Metrics, and values for histograms: the executed actions, their distributions, and what each round did."""
     moves = moves[:: -(-len(moves.lanes) // SAMPLE_ROWS)]
     layout, alive, metrics = policy.spec.layout, moves.views.alive, {}
     values = moves.actions[..., : layout.continuous][alive[..., None] & layout.in_use]
@@ -57,7 +61,13 @@ def action_metrics(policy: TeamPolicy, moves: Moves) -> dict[str, float]:
     proposals = policy.exchange.proposals(policy(views, moves.choices.draws.to(policy.device)), views.masks)
     for turn, shift in enumerate(proposals.diff(dim=0).norm(dim=-1), 1):
         metrics[f"round_shift/{turn}"] = shift[views.alive].mean().item()
-    return metrics
+
+    flat = layout.to_flat(moves.actions)
+    histograms = {f"actions/{entry}": flat[..., entry][alive & has] for entry, has in enumerate(layout.has_entry.T)}
+    commits = torch.as_tensor(moves.choices.commits, device=policy.device)
+    for name, (parameter, real) in policy.exchange.head.distribution(commits, views.masks, sampled).items():
+        histograms[f"distribution/{name}"] = parameter[real & views.alive[..., None]].cpu().numpy()
+    return metrics, {name: values for name, values in histograms.items() if values.size}
 
 
 class Rivalry:

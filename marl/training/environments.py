@@ -1,6 +1,8 @@
 """Looks at a run's environments before any work is done."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from marl import references
 from marl.config.settings import Config, Environment, paired
@@ -10,6 +12,7 @@ from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.errors import UsageError
 from marl.experience.behaviours import Greedy
+from marl.experience.camera import Filming
 from marl.experience.collector import Collector, Order
 from marl.experience.pool import batch_options
 from marl.experience.scorekeeper import Scorekeeper
@@ -26,11 +29,11 @@ def labels(environments: list[Environment]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
 
 
-def evaluation_environments(config: Config) -> list[Environment]:
+def evaluation_environments(config: Config, changes: Mapping[str, Any] | None = None) -> list[Environment]:
     """A policy exploits any flaw in a simulator, so by default it is scored on what that stands in for."""
     if config.eval_env:
         return paired(config.eval_env, config.eval_env_kwargs)
-    return [stock_of(*environment) for environment in config.environments]
+    return [stock_of(source, {**kwargs, **(changes or {})}) for source, kwargs in config.environments]
 
 
 def common_spec(config: Config) -> EnvSpec:
@@ -50,15 +53,26 @@ def common_spec(config: Config) -> EnvSpec:
     scored = evaluation_environments(config)
     for name, environment in zip(labels(scored), scored, strict=True):
         if not any(environment[0] == source and environment[1] is kwargs for source, kwargs in config.environments):
-            _require_playable(first, name, environment)
+            require_playable(first, name, environment, " (see --eval-env)")
+    changes: dict[str, Any] = {}
+    for stage in config.curriculum or []:
+        changes |= stage["env_kwargs"]
+        require_same_spaces(first, config, changes)
     return first
 
 
-def _require_playable(spec: EnvSpec, name: str, environment: Environment) -> None:
+def require_same_spaces(spec: EnvSpec, config: Config, changes: Mapping[str, Any]) -> None:
+    for source, kwargs in config.environments:
+        changed = spec_of((source, {**kwargs, **changes}), batch_options(spec, config, 1, 0, draw=False))
+        if difference := spec.difference(changed):
+            raise UsageError(f"One policy cannot go on with {changes}, which changes the environment's {difference}.")
+
+
+def require_playable(spec: EnvSpec, name: str, environment: Environment, hint: str = "") -> None:
     try:
         other = spec_of(environment, BatchOptions(positions=spec.position_size > 0))
     except UsageError as error:
-        raise UsageError(f"Cannot evaluate on {name} (see --eval-env). {error}") from error
+        raise UsageError(f"Cannot evaluate on {name}{hint}. {error}") from error
     if difference := dataclasses.replace(spec, state_size=0).difference(other):  # only critics read the state
         raise UsageError(f"Cannot evaluate on {name}: the policy's environment and it differ in their {difference}.")
 
@@ -72,9 +86,10 @@ def spec_of(environment: Environment, options: BatchOptions) -> EnvSpec:
 def first_impressions(spec: EnvSpec, config: Config) -> View:
     """What a few random steps show, on copies of their own."""
     views, seed = [], derive_seed(config.seed, Purpose.GLANCE)
+    policy = TeamPolicy(spec, config)
     order = Order(GLANCE_STEPS, whole_episodes=False, random_steps=GLANCE_STEPS)
     for source, kwargs in config.environments:
         with build(source, kwargs, batch_options(spec, config, GLANCE_COPIES, seed, draw=False)) as env:
-            collector = Collector(env, Greedy(TeamPolicy(spec, config), seed), Scorekeeper(env))
+            collector = Collector(env, Greedy(policy, seed), Scorekeeper(env, policy, Filming()))
             views.append(collector.collect(order).moves.views)
     return View.concatenate(views)

@@ -1,6 +1,7 @@
 """Lets Ctrl-C stop a run at once, except in the middle of an update or a save."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ class Interrupts:
     """While entered, SIGINT and SIGTERM raise KeyboardInterrupt."""
 
     def __init__(self) -> None:
-        self._holding = self._pending = False
+        self._holding = self._pending = self._patient = self._asked = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -35,7 +36,23 @@ class Interrupts:
             self._pending = False
             raise KeyboardInterrupt
 
-    def _handle(self, number: int, frame: Any) -> None:
-        if not self._holding:
+    @contextlib.contextmanager
+    def put_off(self, patient: bool) -> Iterator[None]:
+        """If `patient`, a first interrupt waits for the block to be done, and a second does not."""
+        self._patient = patient
+        try:
+            yield
+        finally:
+            asked, self._patient, self._asked = self._asked, False, False
+        if asked:
             raise KeyboardInterrupt
-        self._pending = True
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self._patient and not self._asked:
+            self._asked = True
+            if os.isatty(2):
+                os.write(2, b"\nStopping after this batch. Press Ctrl-C again to stop at once.\n")
+        elif self._holding:
+            self._pending = True
+        else:
+            raise KeyboardInterrupt

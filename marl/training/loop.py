@@ -1,136 +1,210 @@
 """The training loop, the same for every algorithm."""
 
 import dataclasses
-import itertools
-import time
-from dataclasses import dataclass
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from marl.config.settings import Config
+from marl.envs.registry import BATCHED
 from marl.envs.streams import Purpose
+from marl.errors import UsageError
 from marl.experience.pool import Pool
-from marl.experience.rollout import Rollout
+from marl.experience.rollout import Episodes
 from marl.negotiation.team import TeamPolicy
-from marl.runs import checkpoints
-from marl.runs.policy import describe_policy
 from marl.training.algorithms import Algorithm
-from marl.training.budget import Budget, Interval
+from marl.training.budget import Budget, Clock, Interval
+from marl.training.callbacks.base import Callback, Episode
 from marl.training.console import Console
-from marl.training.diagnostics import Rivalry, action_metrics
-from marl.training.evaluation import Evaluator, mean_score
+from marl.training.diagnostics import Averages
+from marl.training.environments import labels, require_same_spaces
+from marl.training.evaluation import Evaluator
 from marl.training.interrupts import Interrupts
-from marl.training.journal import Journal
 
-SECONDS_BETWEEN_SAVES = 30
-
-
-@dataclass
-class Best:
-    score: float
-    step: int
-    episodes: int
-    weights: dict[str, np.ndarray]
+EVALUATIONS_PER_RUN = 10
 
 
-@dataclass
-class Loop:
-    config: Config
-    folder: Path
-    policy: TeamPolicy
-    algorithm: Algorithm
-    pool: Pool
-    evaluator: Evaluator
-    journal: Journal
-    console: Console
-    budget: Budget
-    interrupts: Interrupts
-    best: Best | None = None
+class Training:
+    """A run in progress. Callbacks may use `path`, `steps`, `episodes`, `progress`, `log`, `stop` and `change_env`."""
 
-    def run(self) -> Best:
-        """Train until the budget is spent. After Ctrl-C, save and raise KeyboardInterrupt."""
+    path: Path
+
+    def __init__(self, config: Config, policy: TeamPolicy, algorithm: Algorithm, pool: Pool, console: Console) -> None:
+        self.config, self.policy, self.pool, self.console = config, policy, pool, console
+        self.algorithm, self.learner = algorithm, algorithm.learner
+        self.evaluator, self.env_labels = Evaluator(policy.spec, config), labels(config.environments)
+        self.budget, self.clock, self.averages = Budget(config.steps, config.minutes), Clock(), Averages()
+        self.interrupts = Interrupts()
+        self.callbacks: Sequence[Callback] = []
+        self.episodes = self._batches = 0
+        self.env_changes: dict[str, Any] = {}
+        self.stopped_because = ""
+        self._savable = all(isinstance(source, str) and source in BATCHED for source in config.env)
+        self._mid_batch = False
+
+    @property
+    def steps(self) -> int:
+        return self.budget.steps
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1."""
+        return self.budget.progress
+
+    @property
+    def env_in_turn(self) -> int:
+        return self._batches % len(self.env_labels)
+
+    def log(self, name: str, value: float) -> None:
+        """Add to the next row of metrics, which holds the mean of the values given."""
+        self.averages.add(name, value)
+
+    def stop(self, reason: str = "a callback asked") -> None:
+        """End the run, as if its budget were spent, once this batch is done."""
+        self.stopped_because = reason
+
+    def change_env(self, **kwargs: Any) -> None:
+        """Change keyword arguments of the training environments, which then start new episodes."""
         try:
-            self._train()
+            changes = json.loads(json.dumps(self.env_changes | kwargs))
+        except TypeError as error:
+            raise UsageError(f"change_env takes JSON data, which a checkpoint can hold: {error}.") from None
+        require_same_spaces(self.policy.spec, self.config, changes)
+        self.env_changes = changes
+        self._start_new_episodes()
+
+    def run(self) -> None:
+        """Train until the budget is spent. After Ctrl-C, finish in good order and raise KeyboardInterrupt."""
+        evaluations = Interval(self.budget, self.config.eval_every, EVALUATIONS_PER_RUN)
+        with self.interrupts.held():
+            self._tell("on_start")
+        try:
+            over = self.steps > 0 and self.progress >= 1
+            while not over:
+                # Only between batches can everything be saved, so it is worth waiting for.
+                with self.interrupts.put_off(self._savable):
+                    over = self._take_batch(evaluations)
         except KeyboardInterrupt:
-            with self.interrupts.held():
-                self._save("latest")
-                if self.budget.steps > self.journal.logged_step:
-                    self._log({})
+            self._finish()
             raise
+        else:
+            self._finish()
         finally:
             self.console.end_progress()
-        if not self.algorithm.learner.counts["policy_updates"]:
-            self.console.notice("The budget ran out before the first policy update, so nothing was learned.")
-        assert self.best is not None  # the last iteration always evaluates
-        return self.best
 
-    def _train(self) -> None:
-        config, budget, rivalry = self.config, self.budget, Rivalry(self.policy.roster)
-        evaluations, rows = Interval(budget, config.eval_every, 10), Interval(budget, config.log_every, 100)
-        self._save("latest")
-        for env in itertools.cycle(range(len(config.env))):
-            rollout = self._collect(env)
-            if warning := rivalry.warning(rollout.moves):
-                self.console.notice(warning)
-            self._learn(rollout)
+    def evaluate(self) -> None:
+        film = self.config.gifs and self.config.eval_gifs
+        with self.clock.timing("evaluate"):
+            evaluation = self.evaluator.play(self.policy.weights(), Purpose.EVALUATION, self.env_changes, film)
+        with self.interrupts.held():
+            self._tell("on_evaluation", evaluation)
 
-            finished = budget.progress >= 1
-            evaluating = (evaluations.due() and self.algorithm.learner.counts["policy_updates"] > 0) or finished
-            if evaluating or budget.seconds - self._saved_at >= SECONDS_BETWEEN_SAVES:
-                self._save("latest")
-            if evaluating:
-                self._evaluate()
-            if rows.due() or evaluating:
-                self._log(action_metrics(self.policy, rollout.moves))
-            if finished:
-                return
+    def _take_batch(self, evaluations: Interval) -> bool:
+        """Collect, learn, and evaluate if it is time to. Returns whether the run is over."""
+        self._mid_batch, updates = True, Averages()
+        overlap = self.config.overlap and not self.config.on_policy
+        self._collect(lambda: self._learn(updates) if overlap else None)
+        if not overlap or self.progress >= 1:
+            self._learn(updates)
 
-    def _collect(self, env: int) -> Rollout:
-        start = time.perf_counter()
-        order = dataclasses.replace(self.algorithm.order(self.budget), env=env, seconds=self.budget.seconds_left)
-        rollout = self.pool.collect(self.policy.weights(), order)
-        self.journal.averages.add("time/step_ms", 1000 * (time.perf_counter() - start), rollout.steps)
+        over = self.progress >= 1 or bool(self.stopped_because)
+        if evaluating := (evaluations.due() and self.learner.counts["policy_updates"] > 0) or over:
+            self.evaluate()
+        with self.interrupts.held():
+            self._mid_batch, self._batches = False, self._batches + 1
+            self._tell("on_update_end", updates.take())
+        if self.stopped_because and not evaluating:
+            self.evaluate()
+        return over or bool(self.stopped_because)
+
+    def _collect(self, meanwhile: Callable[[], None]) -> None:
+        order = self.algorithm.order(self.budget)
+        order = dataclasses.replace(order, env=self.env_in_turn, seconds=self.budget.seconds_left)
+        with self.clock.timing("collect"):
+            rollout = self.pool.collect(self.policy.weights(), order, meanwhile)
+        self.averages.add("time/step_ms", 1000 * self.clock.last, rollout.steps)
         with self.interrupts.held():
             self.budget.steps += rollout.steps
-            self.journal.add_episodes(rollout.episodes, env, self.budget.steps)
-        return rollout
+            with self.clock.timing("update"):
+                self.algorithm.take(rollout)
+            self._tell("on_rollout_end", rollout)
+            for episode in self._each(rollout.episodes):
+                self.episodes += 1
+                self._tell("on_episode_end", episode)
 
-    def _learn(self, rollout: Rollout) -> None:
-        updates = self.algorithm.learn(rollout, self.budget)
+    def _learn(self, means: Averages) -> None:
+        updates = self.algorithm.updates(self.budget)
         while self.budget.seconds_left > 0:
-            start = time.perf_counter()
-            with self.interrupts.held():
+            with self.interrupts.held(), self.clock.timing("update"):
                 metrics = next(updates, None)
             if metrics is None:
                 return
-            self.journal.averages.add_each({**metrics, "time/update_ms": 1000 * (time.perf_counter() - start)})
+            means.add_each(metrics)
+            self.averages.add_each({**metrics, "time/update_ms": 1000 * self.clock.last})
 
-    def _evaluate(self) -> None:
-        weights = self.policy.weights()
-        results = self.evaluator.play(weights, Purpose.EVALUATION)
-        self.journal.add_evaluation(results, self.evaluator.labels)
-        score = mean_score(results)
-        if self.best is None or score >= self.best.score:
-            self.best = Best(score, self.budget.steps, self.journal.episodes, weights)
-            self._save("best", eval_return=score)
-
-    def _log(self, metrics: dict[str, float]) -> None:
-        budget = self.budget
+    def _finish(self) -> None:
         with self.interrupts.held():
-            self.journal.write_row(
-                budget.steps, {"seconds": budget.seconds, **self.algorithm.learner.counts, **metrics}
-            )
-        self.console.progress(budget.progress, budget.steps, self.journal.scores)
+            self._tell("on_finish")
 
-    def _save(self, name: str, **more: float) -> None:
-        facts = {
-            "algo": self.config.algo,
-            "step": self.budget.steps,
-            "episodes": self.journal.episodes,
-            **more,
+    def _tell(self, event: str, *details: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *details)
+
+    def _each(self, episodes: Episodes) -> Iterator[Episode]:
+        agents, env = self.policy.spec.agents, self.env_labels[self.env_in_turn]
+        columns = episodes.lengths, episodes.mean_returns, episodes.returns, episodes.present, episodes.clips
+        for length, mean, returns, present, clip in zip(*map(np.ndarray.tolist, columns), strict=True):
+            by_agent = {agent: own for agent, own, here in zip(agents, returns, present, strict=True) if here}
+            yield Episode(self.episodes, env, length, mean, by_agent, clip)
+
+    def _start_new_episodes(self) -> None:
+        self.pool.restart(self.env_changes, self.steps)
+        self.algorithm.cut_episodes()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy.state_dict(),
+            "learner": self.learner.state_dict(),
+            "experience": self.algorithm.state_dict(),
+            "collectors": self.pool.state_dict() if self._savable and not self._mid_batch else None,
+            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks().items()},
+            "loop": {
+                "batches": self._batches,
+                "averages": self.averages.state_dict(),
+                "times": dict(self.clock.totals),
+            },
         }
-        with self.interrupts.held():
-            state = {"policy": self.policy.state_dict(), "learner": self.algorithm.learner.state_dict()}
-            checkpoints.save(self.folder, name, facts | describe_policy(self.policy), state)
-        self._saved_at = self.budget.seconds
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Carry on from a checkpoint."""
+        state, loop = saved["state"], saved["state"]["loop"]
+        self.policy.load_state_dict(state["policy"])
+        self.learner.load_state_dict(state["learner"])
+        self.algorithm.load_state_dict(state["experience"])
+        for name, callback in self._named_callbacks().items():
+            if name in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][name])
+        self.averages.load_state_dict(loop["averages"])
+        self.clock.totals |= loop["times"]
+        self.episodes, self._batches = saved["episodes"], loop["batches"]
+        self.env_changes = saved["env_changes"]
+        self.budget.steps = saved["step"]
+        if state["collectors"] is None or not self._savable:
+            self._start_new_episodes()
+        else:
+            if self.env_changes:
+                self.pool.restart(self.env_changes, self.steps)
+            self.pool.load_state_dict(state["collectors"])
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        seen: Counter[str] = Counter()
+        named = {}
+        for callback in self.callbacks:
+            name = type(callback).__name__
+            seen[name] += 1
+            named[f"{name}{seen[name]}"] = callback
+        return named

@@ -1,7 +1,9 @@
-"""`marl.train`: check everything, claim a folder, run the loop, and say how it went."""
+"""`marl.train` and `marl.resume`: check everything, claim a folder, run the loop, and say how it went."""
 
 import contextlib
 import dataclasses
+import errno
+import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 
 from marl import references
-from marl.config.files import to_toml
+from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.layers import build_config
 from marl.config.settings import Code, Config
 from marl.envs.streams import Purpose, derive_seed
@@ -20,16 +22,21 @@ from marl.experience.pool import LocalPool, Pool
 from marl.experience.workers import ProcessPool
 from marl.negotiation.team import TeamPolicy
 from marl.negotiation.topology import settle
+from marl.runs import checkpoints
 from marl.runs import folder as run_folder
-from marl.training import summary
+from marl.runs.logs import Logs
+from marl.runs.report import write_report
+from marl.training import restoring, summary
 from marl.training.algorithms import Algorithm, OffPolicy, OnPolicy
-from marl.training.budget import Budget
+from marl.training.callbacks.base import Callback
+from marl.training.callbacks.keeping import Gifs, ObservationSample, keep_gifs
+from marl.training.callbacks.recording import Recording, Reporting
+from marl.training.callbacks.saving import Saving
+from marl.training.callbacks.steering import Curriculum, StopAtScore, StopOnPlateau
 from marl.training.console import Console
-from marl.training.environments import common_spec, labels
-from marl.training.evaluation import Evaluator, mean_score
-from marl.training.interrupts import Interrupts
-from marl.training.journal import Journal
-from marl.training.loop import Best, Loop
+from marl.training.environments import common_spec
+from marl.training.loop import Training
+from marl.training.threads import using_threads
 
 
 @dataclass(frozen=True)
@@ -44,56 +51,114 @@ class Run:
         return os.fspath(self.path)
 
 
-def train(env: Code | Sequence[Code] | None = None, **settings: Any) -> Run:
+def train(env: Code | Sequence[Code] | None = None, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Run:
     """Train on `env`: an id, a factory, or a list of them. Every flag of `marl train` is a keyword.
 
     Raises UsageError for a mistake in the call, and RunError for a failure while running.
     """
-    return start(build_config(settings if env is None else {"env": env, **settings}))
+    return start(build_config(settings if env is None else {"env": env, **settings}), callbacks=callbacks)
 
 
-def start(config: Config, name: str | None = None) -> Run:
+def start(config: Config, name: str | None = None, callbacks: Sequence[Callback] = ()) -> Run:
     references.refuse_training_on_import()
     if config.out is not None:
         run_folder.require_unused(config.out)
+    with _assembled(config, callbacks) as training, contextlib.ExitStack() as stack:
+        if config.init_from is not None:
+            restoring.take_weights(training, config.init_from)
+        name = name or f"{Path(training.env_labels[0]).name}-{config.algo}"
+        training.path = run_folder.create(config.out, name, to_toml(training.config))
+        stack.enter_context(run_folder.writing(training.path))
+        return _carry_out(training, seconds_spent=0)
+
+
+def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Run:
+    """Carry on from a run's latest checkpoint, to the end of its budget or of a new one.
+
+    `steps` is the run's new total, and `minutes` the time for this call. Pass the run's callbacks again, and any
+    code that its config.toml cannot name, such as a lambda for `env`.
+    """
+    references.refuse_training_on_import()
+    folder = run_folder.existing(run)
+    with run_folder.writing(folder):
+        saved, damaged = restoring.latest_checkpoint(folder)
+        config, spent = restoring.config_to_resume(folder, saved, settings), saved["seconds"]
+        with _assembled(config, callbacks) as training:
+            training.path = folder
+            restoring.carry_on(training, saved)
+            del saved  # it may hold a replay
+            restoring.tidy(training, damaged)
+            return _carry_out(training, spent)
+
+
+@contextlib.contextmanager
+def _assembled(config: Config, callbacks: Sequence[Callback]) -> Iterator[Training]:
+    """Everything that a run needs but its folder."""
+    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
+        raise UsageError(f"callbacks must be a list of marl.Callback instances, not {callbacks!r}.")
     device, spec = _device(config.device), common_spec(config)
     config = dataclasses.replace(config, topology=settle(config.topology, spec))
-    console, env_labels = Console(config.quiet), labels(config.environments)
-    with _torch_settings(config), contextlib.ExitStack() as stack:
+    threads = 1 if config.on_policy else config.threads  # PPO runs threads of its own
+    with using_threads(threads), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(derive_seed(config.seed, Purpose.WEIGHTS))
         policy = TeamPolicy(spec, config).to(device)
         algorithm: Algorithm = (OnPolicy if config.on_policy else OffPolicy)(policy, config)
         pool: Pool = (ProcessPool if config.workers else LocalPool)(spec, config)
-        stack.callback(pool.close)
-        folder = run_folder.create(config.out, name or f"{Path(env_labels[0]).name}-{config.algo}", to_toml(config))
-        console.table(summary.opening(config, policy, env_labels, folder))
-        for notice in summary.notices(config):
-            console.notice(notice)
-        journal = Journal(folder, spec.agents, env_labels, console)
-        stack.callback(journal.close)
-        budget = Budget(config.steps, config.minutes)
-        evaluator, interrupts = Evaluator(spec, config), stack.enter_context(Interrupts())
-        loop = Loop(config, folder, policy, algorithm, pool, evaluator, journal, console, budget, interrupts)
-        try:
-            return _conclude(loop, loop.run())
-        except RunError as error:
-            raise RunError(
-                f"{error}\nThe run stopped at step {budget.steps:,}; its last good checkpoint is in {folder}."
-            ) from error
-        except KeyboardInterrupt:
-            console.notice(f"Interrupted at step {budget.steps:,}. The run is saved in {folder}.")
+        with contextlib.closing(pool):
+            training = Training(config, policy, algorithm, pool, Console(config.quiet))
+            training.callbacks = [*_asked_for(training), *callbacks]
+            yield training
+
+
+def _asked_for(training: Training) -> Iterator[Callback]:
+    config = training.config
+    if config.curriculum:
+        yield Curriculum(config.curriculum)
+    if config.stop_at_score is not None:
+        yield StopAtScore(config.stop_at_score)
+    if config.stop_on_plateau is not None:
+        yield StopOnPlateau(config.stop_on_plateau)
+    if config.save_observations:
+        yield ObservationSample(training.policy.spec, config.save_observations, config.seed)
+
+
+def _carry_out(training: Training, seconds_spent: float) -> Run:
+    console, folder = training.console, training.path
+    console.table(summary.opening(training))
+    for notice in summary.notices(training.config):
+        console.notice(notice)
+    try:
+        with training.interrupts, contextlib.closing(Logs(folder, training.steps)) as logs:
+            training.callbacks = [*training.callbacks, Gifs(), Recording(logs), Saving(), Reporting()]
+            training.budget.start(seconds_spent)
+            training.run()
+            return _conclude(training)
+    except (RunError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
+        cause = f"The disk is full: {error}." if isinstance(error, OSError) else error
+        kept = f"; its last good checkpoint is in {folder}" if checkpoints.newest_first(folder) else ""
+        raise RunError(f"{cause}\nThe run stopped at step {training.steps:,}{kept}.") from error
+    except KeyboardInterrupt:
+        console.notice(f"Interrupted at step {training.steps:,}, and saved. To go on: marl resume {folder}")
+        raise
 
 
-def _conclude(loop: Loop, best: Best) -> Run:
+def _conclude(training: Training) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
-    results = loop.evaluator.play(best.weights, Purpose.FINAL_SCORE, film=loop.config.gifs)
-    gifs = []
-    for env, episodes in enumerate(results):
-        filmed = episodes[[clip is not None for clip in episodes.clips]]
-        gifs += loop.journal.write_gifs(filmed, best.episodes, best.step, f"best_env{env}_" if env else "best_")
-    run = Run(loop.folder, loop.budget.steps, mean_score(results))
-    loop.console.table(summary.closing(loop, best, run.mean_return, gifs))
-    return run
+    folder, config = training.path, training.config
+    if not training.learner.counts["policy_updates"]:
+        training.console.notice("The budget ran out before the first policy update, so nothing was learned.")
+    best = checkpoints.load_named(folder, None, ["policy"], lambda _, problem: training.console.notice(problem))
+    weights = {name: tensor.numpy() for name, tensor in best["state"]["policy"].items()}
+    evaluation = training.evaluator.play(weights, Purpose.FINAL_SCORE, best["env_changes"], config.gifs)
+    gifs = keep_gifs(training, evaluation, "best", best["episodes"], best["step"])
+    result = {"step": best["step"], "mean_return": evaluation.mean_return, "reports": evaluation.reports}
+    with run_folder.replacing(folder / "result.json") as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **result}, indent=1).encode())
+    write_report([folder], folder / "report.html")
+    training.console.table(summary.closing(training, result, gifs))
+    return Run(folder, training.steps, evaluation.mean_return)
 
 
 def _device(name: str) -> torch.device:
@@ -105,16 +170,3 @@ def _device(name: str) -> torch.device:
         reason = str(error).splitlines()[0].partition(". ")[0]
         raise UsageError(f"--device {name} cannot be used here: {reason}. Try --device cpu.") from error
     return torch.device(name)
-
-
-@contextlib.contextmanager
-def _torch_settings(config: Config) -> Iterator[None]:
-    """Set torch's threads and seed, and give the caller's back afterwards."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(config.threads)
-    try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.default_generator.manual_seed(derive_seed(config.seed, Purpose.WEIGHTS))
-            yield
-    finally:
-        torch.set_num_threads(threads)

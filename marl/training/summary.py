@@ -1,21 +1,23 @@
-"""The words with which a run opens and closes."""
+"""The words with which a run opens and closes, and those of an evaluation."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from marl.config.layers import flag
 from marl.config.settings import Config, DDPGConfig, LearnerConfig, PPOConfig
-from marl.negotiation.team import TeamPolicy
+from marl.runs.wording import in_words
 from marl.training.environments import evaluation_environments, labels
-from marl.training.loop import Best, Loop
+from marl.training.loop import Training
 
 
-def opening(config: Config, policy: TeamPolicy, env_labels: list[str], folder: Path) -> dict[str, str]:
+def opening(training: Training) -> dict[str, str]:
+    config, policy, env_labels = training.config, training.policy, training.env_labels
     agents, teams = policy.spec.agents, policy.roster.teams
     limits = [
         f"{config.steps:,} steps" if config.steps else "",
-        f"{config.minutes:g} minutes" if config.minutes else "",
+        f"{config.minutes:.4g} minutes" if config.minutes else "",
     ]
     where = f"in each of {config.workers} workers" if config.workers else "in this process"
     return {
@@ -27,7 +29,7 @@ def opening(config: Config, policy: TeamPolicy, env_labels: list[str], folder: P
         "negotiation": f"rounds {config.rounds}, message size {config.message_size}, history {config.history}",
         "algorithm": f"{config.algo} for {' or '.join(filter(None, limits))}, seed {config.seed}",
         "device": str(policy.device),
-        "run folder": str(folder),
+        "run folder": f"{training.path}, from step {training.steps:,}" if training.steps else str(training.path),
     }
 
 
@@ -40,12 +42,31 @@ def notices(config: Config) -> Iterator[str]:
         yield f"{config.algo} does not use {', '.join(idle)}."
 
 
-def closing(loop: Loop, best: Best, score: float, gifs: list[Path]) -> dict[str, str]:
-    minutes, seconds = divmod(round(loop.budget.seconds), 60)
-    rows = {
-        "trained": f"{loop.budget.steps:,} steps and {loop.journal.episodes:,} episodes in {minutes}:{seconds:02d}",
-        "score": f"{score:.4g} per agent: the best checkpoint's mean over {loop.evaluator.episodes} new episodes",
-        "checkpoint": f"step {best.step:,}: marl.load_policy({str(loop.folder)!r})",
-        "curves": f"tensorboard --logdir {loop.folder / 'tensorboard'}",
-    }
+def closing(training: Training, result: Mapping[str, Any], gifs: list[Path]) -> dict[str, str]:
+    (minutes, seconds), folder = divmod(round(training.budget.seconds), 60), training.path
+    score, reports = result["mean_return"], result["reports"]
+    rows = {"trained": f"{training.steps:,} steps and {training.episodes:,} episodes in {minutes}:{seconds:02d}"}
+    if training.stopped_because:
+        rows["stopped"] = training.stopped_because
+    rows["score"] = f"{score:.4g} per agent: the best checkpoint's mean over {reports[0]['episodes']} new episodes"
+    if len(reports) == 1 and "distance" in reports[0]:
+        rows["distance"] = f"{reports[0]['distance']:.1f} m, with a fall in {reports[0]['fall_rate']:.0%} of them"
+    rows["checkpoint"] = f"step {result['step']:,}: marl.load_policy({str(folder)!r})"
+    rows["report"] = str(folder / "report.html")
     return rows | ({"watch": str(gifs[0])} if gifs else {})
+
+
+def evaluation_text(result: Mapping[str, Any]) -> str:
+    """What `marl eval` prints."""
+    manner = "deterministic" if result["deterministic"] else "sampled"
+    tables = [
+        {
+            "checkpoint": f"{result['checkpoint']}, step {result['step']:,}",
+            "played": f"{manner}, rounds {result['rounds']}, drop rate {result['drop_rate']:g}, seed {result['seed']}",
+        },
+        *map(in_words, result["reports"]),
+    ]
+    if len(result["reports"]) > 1:
+        tables.append({"mean return": f"{result['mean_return']:.4g} over all the environments"})
+    width = max(len(name) for table in tables for name in table)
+    return "\n\n".join("\n".join(f"{name:<{width}}  {text}" for name, text in table.items()) for table in tables)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from marl.experience.replay import Replay
-from marl.learners.critics import make_critic, values_after
-from marl.learners.ddpg import DDPG
+from marl.learners.critics import any_mixed, make_critic, values_after
+from marl.learners.ddpg import DDPG, Situations
 from marl.learners.optimiser import Optimiser
 from tests.helpers import Rig, make_team, negotiate, random_view
 from tests.negotiation.test_exchange import HOPS
@@ -19,6 +19,11 @@ def setup(cast=STEADY, **settings):
     replay.add(rig.collect())
     learner = DDPG(rig.policy, rig.config, rig.config.centralised, seed=0)
     return learner, replay.sample(32, np.random.default_rng(0)).to("cpu")
+
+
+def critic_loss(learner, batch):
+    chance = learner.critic_chance(len(batch.actions)).to("cpu")
+    return learner.critic_loss(batch, learner.policy.senses(batch.views), chance, mixed=False)[0]
 
 
 def flat(module):
@@ -61,13 +66,14 @@ def test_the_critic_loss_by_hand():
         critic.network.last.weight.data.zero_()
         critic.network.last.bias.data.fill_(value)
     targets = np.array([1.0 + 0.5 * 6, 1.1])  # the lower twin; termination wins over truncation
-    loss, _ = learner.critic_loss(batch, learner.policy.senses(batch.views))
+    loss = critic_loss(learner, batch)
     assert loss.item() == pytest.approx(((1 - targets) ** 2).mean() + ((2 - targets) ** 2).mean())
 
 
 @pytest.mark.parametrize("objective", ["own", "team"])
 @pytest.mark.parametrize("share_parameters", [True, False])
-def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_parameters):
+@pytest.mark.parametrize("pooled_critic", [True, False])
+def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_parameters, pooled_critic):
     cast = dict.fromkeys(["red_0", "blue_0", "red_1"], (0, 4, "truncated"))
     settings = {
         "teams": "by-name",
@@ -75,7 +81,7 @@ def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_paramete
         "action_penalty": 0,
         "share_parameters": share_parameters,
     }
-    learner, batch = setup(cast, objective=objective, **settings)
+    learner, batch = setup(cast, objective=objective, pooled_critic=pooled_critic, **settings)
     features, new = learner.policy.senses(batch.views), negotiate(learner.policy, batch.views).commit.tanh()
     expected = 0
     for agent, team in enumerate([[0, 2], [1], [0, 2]]):
@@ -83,7 +89,7 @@ def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_paramete
         actions[:, replaced] = new[:, replaced]
         expected -= learner.critics[0](features, batch.views, actions)[:, agent].mean() / 3
     weight = learner.policy.exchange.encoder.weight
-    actual = learner.policy_loss(batch, features)
+    actual = learner.policy_loss(Situations(features, batch.views, batch.actions), learner.policy_chance(32).to("cpu"))
     torch.testing.assert_close(
         torch.autograd.grad(actual, weight), torch.autograd.grad(expected, weight), atol=1e-8, rtol=1e-3
     )
@@ -93,7 +99,7 @@ def test_target_smoothing_adds_bounded_noise_to_the_target_action():
     learner, batch = setup(target_noise=0.1, algo="ddpg")
     seen = []
     learner.target_critics[0].register_forward_hook(lambda module, inputs, output: seen.append(inputs[2]))
-    learner.critic_loss(batch, learner.policy.senses(batch.views))
+    critic_loss(learner, batch)
     batch.sequels.alive[:] = True
     noise = (seen[0] - negotiate(learner.policy, batch.sequels).commit.tanh()).detach()
     assert noise.std() == pytest.approx(0.1, rel=0.15) and noise.abs().max() <= 0.2501
@@ -131,9 +137,9 @@ def test_a_restored_learner_makes_the_same_updates():
 
 @pytest.mark.parametrize("topology", HOPS)
 @pytest.mark.parametrize("rounds", [0, 1, 2])
-@pytest.mark.parametrize("centralised", [False, True])
-def test_a_local_critic_sees_r_hops_and_a_centralised_one_sees_all(topology, rounds, centralised):
-    team = make_team(7, topology=topology, rounds=rounds)
+@pytest.mark.parametrize(("centralised", "pooled"), [(False, False), (True, False), (True, True)])
+def test_a_local_critic_sees_r_hops_and_a_centralised_one_sees_all(topology, rounds, centralised, pooled):
+    team = make_team(7, topology=topology, rounds=rounds, pooled_critic=pooled)
     critic, view = make_critic(team, team.config, centralised, judges_actions=False), random_view(team, 1)
     jacobian = torch.autograd.functional.jacobian(lambda features: critic(features, view), team.senses(view))
     np.testing.assert_array_equal(jacobian[0, :, 0].abs().sum(-1) > 0, (HOPS[topology] <= rounds) | centralised)
@@ -143,7 +149,9 @@ def test_a_truncated_agent_is_valued_as_if_it_stayed_and_the_others_without_it()
     view = random_view(make_team(3), 2)
     view.alive[:] = torch.tensor([[True, True, False], [False, False, False]])
     truncated = torch.tensor([[False, False, True], [True, True, False]])
-    head_count = values_after(lambda seen: seen.alive.sum(1, keepdim=True) * seen.alive.float(), view, truncated)
+    head_count = values_after(
+        lambda seen: seen.alive.sum(1, keepdim=True) * seen.alive.float(), view, truncated, any_mixed(view, truncated)
+    )
     assert head_count.tolist() == [[2, 2, 3], [2, 2, 0]]
 
 
@@ -151,5 +159,19 @@ def test_each_teams_gradient_is_clipped_alone():
     team = make_team(["red_0", "blue_0"], teams="by-name", rounds=0)
     optimiser = Optimiser("policy", team.exchange, team.roster, max_grad_norm=1.0)
     bias = team.exchange.proposer.last.bias  # two entries for red, then two for blue
-    optimiser.step(bias @ torch.tensor([30.0, 40.0, 0.3, 0.0]), 0.0)
-    assert optimiser.flat.grad[optimiser.flat.grad != 0].tolist() == pytest.approx([0.6, 0.8, 0.3])
+    loss = bias @ torch.tensor([30.0, 40.0, 0.3, 0.0])
+    optimiser.step(loss, optimiser.gradient(loss), 0.0)
+    assert optimiser.mean[optimiser.mean > 1e-9].tolist() == pytest.approx([0.06, 0.08, 0.03])
+
+
+def test_the_optimiser_is_torchs_adam():
+    team = make_team()
+    twin, view = copy.deepcopy(team), random_view(team)
+    ours, theirs = Optimiser("policy", team.exchange, team.roster, None), torch.optim.Adam(twin.parameters(), 0.003)
+    for _ in range(20):
+        loss = (negotiate(team, view).commit - 1).square().mean()
+        ours.step(loss, ours.gradient(loss), 0.003)
+        theirs.zero_grad()
+        (negotiate(twin, view).commit - 1).square().mean().backward()
+        theirs.step()
+    torch.testing.assert_close(negotiate(team, view).commit, negotiate(twin, view).commit, atol=1e-3, rtol=0)

@@ -4,7 +4,7 @@ import torch
 
 from marl.learners.losses import approximate_kl, clipped_surrogate, live_mean, squared_error, standardised
 from marl.learners.optimiser import scheduled
-from marl.learners.returns import generalised_advantages, n_step_targets, shape_rewards
+from marl.learners.returns import generalised_advantages, n_step_targets, shape_rewards, shaping_share
 
 ALIVE = torch.tensor([[True, True], [True, False]])
 
@@ -59,7 +59,8 @@ def test_shapes_that_would_broadcast_are_refused():
 
 
 def test_rewards_are_floored_and_then_scaled():
-    assert shape_rewards(torch.tensor([-100.0, 4.0]), -5, 0.5).tolist() == [-2.5, 2]
+    assert shape_rewards(torch.tensor([-100.0, 4.0]), torch.tensor([1.0, -20.0]), -5, 1.0, 0.5).tolist() == [-2, -8]
+    assert shape_rewards(torch.tensor([-100.0]), torch.tensor([1.0]), -5, shaping_share(25, 100), 0.5) == -38
 
 
 def test_schedules():

@@ -16,7 +16,7 @@ def setup(env, steps=1, whole_episodes=True, **settings):
     rig = Rig(env, **{"algo": "mappo", **settings})
     rollout = rig.collect(steps, whole_episodes)
     return (
-        PPO(rig.policy, rig.config, rig.config.centralised, 0),
+        PPO(rig.policy, rig.config, rig.config.centralised, 0, rig.config.threads),
         rollout.moves.to("cpu"),
         rollout.sequels.to("cpu"),
     )
@@ -92,7 +92,8 @@ def test_the_kl_stop_leaves_a_batch_early():
 @pytest.mark.parametrize(("progress", "weight"), [(0, 0.5), (0.5, 0.25)])
 def test_the_entropy_bonus_follows_its_schedule(progress, weight):
     learner, moves, sequels = setup(Stage, entropy=0.5, entropy_schedule="linear", initial_std=0.5)
-    loss, _ = learner.policy_loss(learner.prepare(moves, sequels), progress)
+    learner.follow_schedules(progress)
+    loss, _ = learner.policy_loss(learner.prepare(moves, sequels))
     assert loss.item() == pytest.approx(-weight * np.log(2 * np.pi * np.e * 0.25), abs=1e-5)  # two dimensions
 
 
@@ -136,3 +137,28 @@ def test_the_first_batch_is_already_learned_in_normalised_units(train, normalise
 
     run = train(Offset, algo="ppo", steps=1000, rounds=0, eval_episodes=100, normalise_observations=normalise)
     assert (run.mean_return == 1) == normalise
+
+
+def test_threads_and_padding_change_no_update(monkeypatch):
+    def metrics(**settings):
+        torch.manual_seed(0)
+        learner, moves, sequels = setup(lambda: Stage(COMINGS_AND_GOINGS), copies=11, epochs=2, **settings)
+        return [[row[name] for name in sorted(row)] for row in learner.updates(moves, sequels, 0)][1:]
+
+    padded, threaded = metrics(), metrics(threads=3)
+    monkeypatch.setattr("marl.learners.ppo.rounded_up", int)
+    np.testing.assert_allclose([padded, threaded], [metrics()] * 2, rtol=1e-3, atol=1e-5)
+
+
+def test_the_action_penalty_is_the_mean_square_of_the_unsquashed_actions():
+    learner, moves, sequels = setup(Stage, action_penalty=100, entropy=0)
+    learner.follow_schedules(0)
+    loss, _ = learner.policy_loss(learner.prepare(moves, sequels))
+    assert loss.item() == pytest.approx(100 * moves.choices.commits.square().mean().item(), rel=1e-3)
+
+
+def test_an_observation_bonus_reaches_returns_and_no_history():
+    settings = {"copies": 1, "discount": 0, "normalise_values": False, "reward_floor": 25, "reward_scale": 2}
+    learner, moves, sequels = setup(Stage, observation_bonus={1: 0.5, "2": 100}, **settings)
+    assert learner.prepare(moves, sequels).returns[:3, 1].tolist() == pytest.approx([251, 252, 265])
+    assert moves.views.history[1:3, 1, 0, -2].tolist() == [11, 21]

@@ -11,6 +11,7 @@ import marl
 from marl import UsageError
 from marl.envs.actions import to_flat
 from marl.experience.behaviours import Greedy
+from marl.experience.camera import Filming
 from marl.experience.collector import Collector
 from marl.experience.scorekeeper import Scorekeeper
 from marl.runs.policy import Policy
@@ -43,7 +44,7 @@ def test_a_loaded_policy_acts_as_it_does_in_a_collector(train, stage, action_rep
     policy = marl.load_policy(train(lambda: Stage(*stage), **BRIEF, **settings))
     collected = Fixed(*stage)
     batch = marl.make_batched(lambda: collected)
-    Collector(batch, Greedy(policy._team, 0), Scorekeeper(batch)).play_out()
+    Collector(batch, Greedy(policy._team, 0), Scorekeeper(batch, policy._team, Filming())).play_out()
     expected = np.concatenate([to_flat(stage[1], action) for step in collected.sent for action in step.values()])
     for _ in range(2):  # the second shows that reset() forgets
         np.testing.assert_allclose(play(policy, Fixed(*stage)), expected, atol=1e-6)
@@ -140,7 +141,7 @@ def test_loading_prefers_the_best_falls_back_and_names_what_is_wrong(train, tmp_
     assert json.loads(best.with_suffix(".json").read_text())["eval_return"] == saved(folder, "best")["eval_return"]
     best.write_bytes(best.read_bytes()[:-9])
     with pytest.raises(UsageError, match=r"best\.safetensors is damaged"):
-        marl.load_policy(folder)
+        marl.load_policy(folder, "best")
     safetensors.torch.save_file({}, best, {"marl": '{"format_version": 99}'})
     with pytest.raises(UsageError, match="format version 99"):
         marl.load_policy(folder)

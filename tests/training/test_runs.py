@@ -1,8 +1,10 @@
 import itertools
+import time
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -53,7 +55,9 @@ def test_a_run_leaves_the_callers_torch_as_it_was(train):
 
 
 def test_the_logs_agree_and_shaping_never_reaches_a_score(train):
-    run = train(Stage, **BRIEF, reward_floor=30, reward_scale=0.01, reward_split="mean", log_every=50)
+    run = train(
+        Stage, **BRIEF, reward_floor=30, reward_scale=0.01, reward_split="mean", observation_bonus={1: 5}, log_every=50
+    )
     last = rows(run)[-1]
     assert last["step"] == run.steps == saved(run)["step"] == sum(row["length"] for row in rows(run, "episodes"))
     assert run.mean_return == last["return"] == last["eval_return"] == 216
@@ -120,3 +124,33 @@ def test_a_bad_loss_is_named_and_the_checkpoint_kept(train, tmp_path, algo):
 def test_a_run_too_short_to_learn_says_so(train, capsys):
     train(GAME, **BRIEF | {"warmup": 500})
     assert "nothing was learned" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", [{"algo": "maddpg"}, {"algo": "ppo"}, {"algo": "ppo", "distribution": "beta"}])
+def test_tensorboard_has_a_histogram_of_each_action_and_parameter(train, settings):
+    space = spaces.Tuple([spaces.Box(10, 20, (2,)), spaces.Discrete(3)])
+    run = train(lambda: Stage(actions=space), **BRIEF, **settings)
+    board = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    parameters = {"maddpg": [], "ppo": ["std"], "beta": ["alpha", "beta"]}[[*settings.values()][-1]]
+    assert set(board.Tags()["histograms"]) == {
+        *(f"actions/{entry}" for entry in range(3)),
+        *(f"distribution/{name}" for name in ["centre", "chances", *parameters]),
+    }
+    last = board.Histograms("actions/1")[-1].histogram_value
+    assert 10 <= last.min < last.max <= 20 and sum(last.bucket) == last.num > 0
+
+
+def test_the_time_spent_is_split_by_task(train):
+    def slowly(*_):
+        time.sleep(0.005)
+
+    last = rows(train(lambda: Stage(on_step=slowly), **BRIEF))[-1]
+    times = [last[f"time/{task}_s"] for task in ("collect", "evaluate", "update", "save")]
+    assert times[0] > 120 * 0.005 and times[1] > 12 * 0.005 and min(times) > 0 and sum(times) < last["seconds"]
+
+
+def test_overlap_makes_the_same_updates_a_batch_later_with_or_without_a_worker(train):
+    settings = BRIEF | {"update_every": 20, "warmup": 20, "update_ratio": 0.5, "log_every": 1, "overlap": True}
+    local, remote = (train(GAME, **settings, workers=workers) for workers in (0, 1))
+    assert [row["critic_updates"] for row in rows(local)] == [0, 0, 10, 20, 30, 50]
+    assert weights(local).equal(weights(remote))

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from marl.envs import legs
 from marl.envs.batched import BatchedEnv, BatchOptions, Outcome, whole_number
+from marl.envs.journeys import Journey
 from marl.envs.spec import EnvSpec, Sight
 from marl.envs.split import OneAgent
 from marl.envs.walker import blueprint
@@ -22,6 +23,12 @@ def _spaces(observations: int, actions: int) -> tuple[spaces.Box, spaces.Box]:
     return spaces.Box(-np.inf, np.inf, (observations,), np.float32), spaces.Box(-1, 1, (actions,), np.float32)
 
 
+def _origins(bodies: np.ndarray, kind: int) -> np.ndarray:
+    """What the stock environments call the positions of hulls or loads, as complex numbers."""
+    offset = 0 if kind == c.LOAD else complex(*blueprint.HULL["origin"])
+    return bodies["position"] @ (1, 1j) + np.exp(1j * bodies["angle"]) * offset
+
+
 class _Simulated(BatchedEnv):
     def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
         super().__init__(spec, options)
@@ -29,6 +36,13 @@ class _Simulated(BatchedEnv):
 
     def render(self, copy: int = 0) -> np.ndarray:
         return draw(self.engine.bodies[copy], self.engine.heights[copy])
+
+    def journey(self, copy: int) -> Journey:
+        bodies, leader = self.engine.bodies[copy], c.LOAD if self.engine.has_load else c.FIRST_HULL
+        x = float(_origins(bodies[leader], leader).real)
+        start = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * (self.engine.walkers - 1) / 2
+        struck = bodies["struck"][c.LOAD] or bodies["struck"][c.FIRST_HULL :: c.PARTS].any()
+        return Journey(x - start, bool(struck or x < 0))
 
     def close(self) -> None:
         self.engine.close()
@@ -48,8 +62,7 @@ class _Simulated(BatchedEnv):
         positions = np.zeros((*shape, self.spec.position_size), np.float32)
         state = np.zeros((len(copies), 0), np.float32)
         if self.spec.position_size:
-            hulls = self.engine.bodies[copies, c.FIRST_HULL :: c.PARTS]
-            origins = hulls["position"] @ (1, 1j) + np.exp(1j * hulls["angle"]) * complex(*blueprint.HULL["origin"])
+            origins = _origins(self.engine.bodies[copies, c.FIRST_HULL :: c.PARTS], c.FIRST_HULL)
             positions[..., 0], positions[..., 1] = origins.real, origins.imag
         if self.spec.state_size:
             load = self.engine.bodies[copies, c.LOAD]

@@ -1,0 +1,42 @@
+"""The options of `marl eval` and `marl watch`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from marl.config.options import CODE, ENV, FRACTION, NONE, SWITCH, TABLE, TEXT, count, one_of, option, several
+from marl.config.settings import Code
+
+# fmt: off
+
+
+@dataclass(frozen=True)
+class PlayOptions:
+    checkpoint: str | None = option(None, NONE | TEXT,
+        "best, latest, or a name in checkpoints/; none is the best, else the latest")
+    env: tuple[Code, ...] = option((), several(ENV), "where to play, if not where the run was scored; repeatable")
+    env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
+        "keyword arguments as JSON; without --env, they change the run's own")
+    seed: int = option(0, count(0), "chooses the episodes")
+    deterministic: bool = option(True, SWITCH, "play the policy's best guess rather than its samples")
+    rounds: int | None = option(None, NONE | count(0), "rounds of revision; none is as trained")
+    drop_rate: float | None = option(None, NONE | FRACTION, "chance that an offer is lost; none is as trained")
+    proposer: Code | None = option(None, NONE | CODE, "your own proposer, if the run had one")
+    reviser: Code | None = option(None, NONE | CODE, "your own reviser, if the run had one")
+
+
+@dataclass(frozen=True)
+class EvalOptions(PlayOptions):
+    """Evaluating"""
+
+    episodes: int | None = option(None, NONE | count(1), "in each environment; none is 100, or 500 of a built-in game")
+
+
+@dataclass(frozen=True)
+class WatchOptions(PlayOptions):
+    """Recording"""
+
+    episodes: int = option(1, count(1), "in each environment")
+    out: str | None = option(None, NONE | TEXT, "the folder for the recordings; none is watch/ in the run")
+    format: str = option("gif", one_of("gif", "mp4"), "gif or mp4")
+    gif_strip: bool = option(True, SWITCH, "draw the negotiation under each frame")

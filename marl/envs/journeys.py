@@ -1,0 +1,23 @@
+"""How far the walkers of a stock environment have come."""
+
+from typing import Any, NamedTuple
+
+from marl.envs.walker.constants import EDGE_WIDTH, FLAT_START
+
+
+class Journey(NamedTuple):
+    metres: float  # of the load, or of a lone walker
+    fell: bool  # a walker fell or dropped the load, or they backed off the course
+
+
+def stock_journey(env: Any) -> Journey | None:
+    """None unless `env` is one of the stock walker environments, which keep these facts to themselves."""
+    world = getattr(getattr(env, "unwrapped", env), "env", None)
+    world = getattr(world, "unwrapped", world)
+    if type(world).__name__ == "MultiWalkerEnv" and world is not None:
+        x, start = world.package.position.x, sum(world.start_x) / len(world.start_x)
+        return Journey(x - start, bool(world.game_over or world.fallen_walkers.any() or x < 0))
+    if type(world).__name__ == "BipedalWalker" and world is not None:
+        x = world.hull.position.x
+        return Journey(x - FLAT_START * EDGE_WIDTH / 2, bool(world.game_over or x < 0))
+    return None

@@ -1,0 +1,24 @@
+"""Summaries of a few noisy scores."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+RESAMPLES = 1000
+
+
+def interquartile_mean(values: np.ndarray, axis: int = -1) -> Any:
+    """The mean of the middle half. A value that straddles a quartile counts in part."""
+    ordered = np.sort(np.moveaxis(np.asarray(values, float), axis, -1))
+    edges = np.linspace(0, 1, ordered.shape[-1] + 1).clip(0.25, 0.75)
+    return ordered @ (2 * np.diff(edges))
+
+
+def bootstrap_interval(values: np.ndarray, statistic: Callable[..., Any]) -> list[Any] | None:
+    """The 95% percentile interval of `statistic` over the last axis. One value has none."""
+    if (count := values.shape[-1]) < 2:
+        return None
+    rng = np.random.default_rng(0)
+    estimates = [statistic(values[..., rng.integers(count, size=(50, count))], axis=-1) for _ in range(RESAMPLES // 50)]
+    return np.percentile(np.concatenate(estimates, -1), [2.5, 97.5], axis=-1).tolist()

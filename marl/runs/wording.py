@@ -1,0 +1,24 @@
+"""An evaluation's report in words, for the terminal and the web page alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def in_words(report: Mapping[str, Any]) -> dict[str, str]:
+    mean, length = f"{report['mean_return']:.4g} per agent", report["length"]
+    if report["interval"]:
+        low, high = report["interval"]
+        mean += f" (95% interval {low:.4g} to {high:.4g}; deviation {report['std_return']:.4g})"
+    rows = {
+        "environment": f"{report['env']}, {report['episodes']} episodes",
+        "mean return": mean,
+        "best, worst": f"{report['best_return']:.4g}, {report['worst_return']:.4g}",
+        "by agent": ", ".join(f"{agent} {score:.4g}" for agent, score in report["returns_by_agent"].items()),
+        "length": f"{length['mean']:.1f} steps ({length['min']} to {length['max']})",
+        "endings": ", ".join(f"{share:.0%} {ending}" for ending, share in report["endings"].items() if share),
+    }
+    if "distance" in report:
+        rows["distance"] = f"{report['distance']:.1f} m, with a fall in {report['fall_rate']:.0%} of episodes"
+    for name, values in report["info"].items():
+        rows[f"info {name}"] = f"mean {values['mean']:.4g}, final {values['final']:.4g}"
+    return rows

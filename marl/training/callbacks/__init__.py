@@ -1,0 +1,1 @@
+"""What watches a run: logs, checkpoints, GIFs, the report, early stopping and curricula."""

@@ -1,0 +1,114 @@
+"""`marl eval` and `marl watch`: a saved team, played again."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from marl.config.files import FORMAT_VERSION
+from marl.config.inspecting import EvalOptions, PlayOptions, WatchOptions
+from marl.config.layers import build_config, build_options
+from marl.config.settings import Environment, paired
+from marl.envs.streams import Purpose, derive_seed
+from marl.errors import RunError, UsageError
+from marl.experience.camera import Filming
+from marl.negotiation.team import TeamPolicy
+from marl.runs.folder import existing, replacing
+from marl.runs.gifs import name_gif, write_gif
+from marl.runs.policy import load_team
+from marl.runs.videos import require_mp4, write_mp4
+from marl.training.environments import evaluation_environments, labels, require_playable
+from marl.training.evaluation import Trial, default_episodes, evaluation_of
+from marl.training.threads import using_threads
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A saved team, and where it is to play."""
+
+    team: TeamPolicy
+    saved: dict[str, Any]
+    environments: list[Environment]
+    options: PlayOptions
+    episode_limit: int | None
+
+    @classmethod
+    def of(cls, folder: Path, options: PlayOptions) -> "_Stage":
+        config = build_config({"config": folder / "config.toml"})
+        team, saved = load_team(folder, options.checkpoint, options.proposer, options.reviser)
+        team.talk_otherwise(options.rounds, options.drop_rate)
+        own = evaluation_environments(config, saved["env_changes"])
+        sources = options.env or tuple(source for source, _ in own)
+        if len(options.env_kwargs) not in (1, len(sources)):
+            raise UsageError(f"Give --env-kwargs once, or once for each of the {len(sources)} environments.")
+        environments = paired(sources, options.env_kwargs)
+        if not options.env:
+            environments = [(env, {**old, **new}) for (env, old), (_, new) in zip(own, environments, strict=True)]
+        for label, environment in zip(labels(environments), environments, strict=True):
+            require_playable(team.spec, label, environment)
+        return cls(team, saved, environments, options, config.episode_limit)
+
+    def trial(self, episodes: int, filming: Filming) -> Trial:
+        seed = derive_seed(Purpose.INSPECTION, self.options.seed)  # never the seeds that chose the checkpoint
+        return Trial(episodes, seed, self.options.deterministic, self.episode_limit, filming)
+
+
+def evaluate(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
+    """Score a run's checkpoint. Every flag of `marl eval` is a keyword, and the result is what `--json` prints."""
+    chosen = build_options(EvalOptions, options)
+    with using_threads(1), torch.random.fork_rng(devices=[]):
+        stage = _Stage.of(existing(run), chosen)
+        trial = stage.trial(chosen.episodes or max(100, default_episodes(stage.environments)), Filming())
+        evaluation = evaluation_of(stage.team, stage.environments, trial, {})
+    return {
+        **(evaluation.reports[0] if len(evaluation.reports) == 1 else {}),
+        "mean_return": evaluation.mean_return,
+        "checkpoint": stage.saved["path"].stem,
+        "step": stage.saved["step"],
+        "seed": chosen.seed,
+        "deterministic": chosen.deterministic,
+        "rounds": stage.team.config.rounds,
+        "drop_rate": stage.team.config.drop_rate,
+        "reports": evaluation.reports,
+    }
+
+
+def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
+    """Record episodes, each with its trace beside it. They are the first that `evaluate` plays with that seed."""
+    chosen, folder = build_options(WatchOptions, options), existing(run)
+    if chosen.format == "mp4":
+        require_mp4()
+    with using_threads(1):
+        stage = _Stage.of(folder, chosen)
+        out = _made(folder / "watch" if chosen.out is None else Path(chosen.out).expanduser())
+        trial = stage.trial(chosen.episodes, Filming(1, strip=chosen.gif_strip, traces=True))
+        for env, (label, environment) in enumerate(zip(labels(stage.environments), stage.environments, strict=True)):
+            for number, referee in enumerate(trial.play(stage.team, environment, at_once=1)):
+                clip, score = referee.episodes.clips[0], float(referee.episodes.mean_returns[0])
+                name = name_gif(f"seed_{chosen.seed}_" + f"env{env}_" * (env > 0), number, stage.saved["step"], score)
+                path = _unused(out / name, f".{chosen.format}")
+                facts = {"format_version": FORMAT_VERSION, "env": label, "return": score, "steps": clip.traces}
+                with replacing(path.with_suffix(".json")) as file:
+                    file.write(json.dumps(facts).encode())
+                if clip.trouble:
+                    raise RunError(f"Only the trace {path.with_suffix('.json')} was written: {clip.trouble}")
+                yield (write_mp4 if chosen.format == "mp4" else write_gif)(path, clip)
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    return folder
+
+
+def _unused(path: Path, suffix: str) -> Path:
+    """The same episode may have been recorded before, with other options."""
+    names = (path.with_name(f"{path.stem}{f'-{n}' * (n > 1)}{suffix}") for n in itertools.count(1))
+    return next(name for name in names if not name.exists())

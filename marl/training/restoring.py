@@ -1,0 +1,106 @@
+"""Takes up a saved run: all of it to resume, or its weights to start another."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from marl.config.files import to_toml
+from marl.config.layers import RESUME_SETTINGS, build_config, flag
+from marl.config.settings import Config
+from marl.envs.spec import EnvSpec
+from marl.errors import UsageError, say
+from marl.runs import checkpoints
+from marl.runs.folder import replacing
+from marl.runs.gifs import list_gifs
+from marl.training.loop import Training
+
+_MISFIT = (RuntimeError, ValueError, KeyError)  # how a state of another shape fails to load
+
+
+def latest_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Path]]:
+    """The newest that is whole, and the damaged ones after it."""
+    damaged = []
+
+    def skip(path: Path, problem: str) -> None:
+        damaged.append(path)
+        say(problem)
+
+    return checkpoints.load_named(folder, "latest", None, skip), damaged
+
+
+def config_to_resume(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
+    config = build_config({"config": folder / "config.toml", **settings})
+    for name in sorted(settings.keys() - RESUME_SETTINGS):
+        raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
+    if settings.get("steps") and config.steps is not None and config.steps < saved["step"]:
+        raise UsageError(f"--steps is the run's total, and it has already taken {saved['step']:,}.")
+    if settings.get("minutes") and config.minutes is not None:
+        return dataclasses.replace(config, minutes=saved["seconds"] / 60 + config.minutes)
+    return config
+
+
+def carry_on(training: Training, saved: Mapping[str, Any]) -> None:
+    _require_same_spaces(training, saved)
+    try:
+        training.load(saved)
+    except UsageError:
+        raise
+    except _MISFIT as error:
+        raise UsageError(f"{saved['path']} does not fit the run's config.toml: {_gist(error)}") from error
+    training.budget.start(saved["seconds"])
+    if training.steps and training.progress >= 1:
+        say("This run has spent its budget. To train on, give --steps or --minutes.")
+
+
+def tidy(training: Training, damaged: list[Path]) -> None:
+    """Clear away what came after the checkpoint, and note the new budget. `Logs` cuts its own files."""
+    folder, config = training.path, training.config
+    for path in damaged:
+        path.with_suffix(".json").unlink(missing_ok=True)
+        path.replace(path.with_suffix(".damaged"))
+    for path in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
+        path.unlink()
+    for gif in list_gifs(folder):
+        if gif.step > training.steps:
+            gif.path.unlink()
+    (folder / "result.json").unlink(missing_ok=True)
+    written = build_config({"config": folder / "config.toml"})
+    if (written.steps, written.minutes) != (config.steps, config.minutes):
+        with replacing(folder / "config.toml") as file:
+            file.write(to_toml(dataclasses.replace(written, steps=config.steps, minutes=config.minutes)).encode())
+
+
+def take_weights(training: Training, run: str) -> None:
+    """The policy with its normalisers and, where they fit, the critics. Optimisers and counts start afresh."""
+    saved = checkpoints.load_named(Path(run).expanduser(), None, ["policy", "learner"], lambda _, problem: say(problem))
+    _require_same_spaces(training, saved)
+    state, learner = saved["state"], training.learner
+    try:
+        training.policy.load_state_dict(state["policy"])
+    except _MISFIT as error:
+        theirs, ours = saved["policy"], vars(training.config)
+        differing = [f"{flag(name)} {theirs[name]}" for name in theirs if theirs[name] != ours[name]]
+        raise UsageError(f"The policy in {run} has another shape. It trained with {', '.join(differing)}.") from error
+    for name in learner.networks:
+        network = getattr(learner, name)
+        shapes = [
+            {key: part.shape for key, part in each.items()}
+            for each in (network.state_dict(), state["learner"].get(name, {}))
+        ]
+        if name == "target_exchange":
+            network.load_state_dict(training.policy.exchange.state_dict())
+        elif shapes[0] == shapes[1]:
+            network.load_state_dict(state["learner"][name])
+        else:
+            training.console.notice(f"The critic in {run} is of another kind, so only its policy is taken.")
+
+
+def _require_same_spaces(training: Training, saved: Mapping[str, Any]) -> None:
+    theirs, ours = (dataclasses.replace(spec, state_size=0) for spec in (EnvSpec(**saved["env"]), training.policy.spec))
+    if difference := theirs.difference(ours):
+        raise UsageError(f"{saved['path']} and {training.env_labels[0]} differ in their {difference}.")
+
+
+def _gist(error: Exception) -> str:
+    return f"it has no {error}." if isinstance(error, KeyError) else " ".join(str(error).split())[:300]

@@ -1,0 +1,69 @@
+import numpy as np
+import onnxruntime
+import pettingzoo
+import pytest
+from gymnasium import spaces
+
+import marl
+from marl.cli import main
+from marl.envs.actions import to_flat
+from tests.helpers import BRIEF, ROOT
+from tests.stage import COMINGS_AND_GOINGS, Stage
+
+UNLIKE = {
+    "a": spaces.Box(2, 5, (3,)),
+    "b": spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-1, 0, (1,))]),
+    "c": spaces.MultiDiscrete([2, 4]),
+    "d": spaces.Box(2, 5, (3,)),
+}
+LONG = {"a": (0, 9, "terminated"), "b": (0, 30, "truncated"), "c": (4, 30, "truncated")}
+CASES = {
+    "walkers": (lambda: pettingzoo.make("parallel", "marl/multiwalker-v0"), {"action_repeat": 2}),
+    "unlike agents": (lambda: Stage(COMINGS_AND_GOINGS, UNLIKE), {"history": 3, "reward_split": 0.5}),
+    "masks": (lambda: Stage(LONG, spaces.Discrete(6), "info"), {"topology": "nearest:1", "action_repeat": 3}),
+    "silent": (Stage, {"rounds": 0, "history": 0}),
+}
+
+
+def largest_difference(run, path, env, remember=True):
+    policy, session = marl.load_policy(run), onnxruntime.InferenceSession(path)
+    inputs = {
+        each.name: np.zeros(each.shape, bool if "bool" in each.type else np.float32) for each in session.get_inputs()
+    }
+    (observations, infos), rewards, differences = env.reset(seed=0), {}, []
+    while env.agents:
+        for index, agent in enumerate(env.possible_agents):
+            inputs["alive"][index], inputs["rewards"][index] = agent in env.agents, rewards.get(agent, 0)
+            inputs["observations"][index] = observations.get(agent, 0)
+            if "masks" in inputs:
+                inputs["masks"][index] = infos.get(agent, {}).get("action_mask", True)
+            if "positions" in inputs:
+                inputs["positions"][index] = infos.get(agent, {}).get("position", 0)
+        flat, memory = session.run(["actions", "next_memory"], inputs)
+        inputs["memory"] = memory * remember
+        actions = policy.act(observations, rewards, infos=infos, agents=env.agents)
+        for agent, action in actions.items():
+            expected = to_flat(env.action_space(agent), action)
+            differences.append(np.abs(flat[env.possible_agents.index(agent), : len(expected)] - expected).max())
+        observations, rewards, _, _, infos = env.step(actions)
+    return max(differences)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnxruntime_acts_as_the_policy_does_over_an_episode(train, tmp_path, case):
+    (make, settings), path = CASES[case], tmp_path / "policy.onnx"
+    run = train(make, **BRIEF, **settings, policy_lr=0.01)
+    assert main(["export", str(run.path), str(path)]) == 0
+    assert largest_difference(run, path, make()) < 1e-4 and str(ROOT).encode() not in path.read_bytes()
+    assert (largest_difference(run, path, make(), remember=False) > 1e-3) == (case != "silent")
+
+
+def test_a_file_that_is_not_onnx_is_never_overwritten(train, capsys):
+    run = train(Stage, **BRIEF)
+    assert main(["export", str(run.path), str(run.path / "config.toml")]) == 2
+    assert "must end in .onnx" in capsys.readouterr().err
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert main(["export", "run", "a.onnx"]) == 2 and 'pip install "marl-negotiate[onnx]"' in capsys.readouterr().err
