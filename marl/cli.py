@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import marl
-from marl.config.inspecting import EvalOptions, WatchOptions
-from marl.config.layers import FIELDS, RESUME_SETTINGS, build_config, flag
+from marl.config.inspecting import EvalOptions, LoadOptions, WatchOptions
+from marl.config.layers import FIELDS, RESUME_SETTINGS, build_config, build_options, flag
 from marl.config.options import SWITCH
 from marl.config.settings import PPO_DEFAULTS, SECTIONS
 from marl.envs.registry import DESCRIPTIONS
@@ -104,7 +104,7 @@ def _report(runs: list[str], out: str | None = None) -> None:
 def _export(run: str, file: str, **options: Any) -> None:
     from marl.integrations.onnx import export
 
-    print(export(run, file, **options))
+    print(export(run, file, build_options(LoadOptions, options)))
 
 
 def _list_envs() -> None:
@@ -142,9 +142,7 @@ def _parser() -> _Parser:
 
     export = command("export", _export, "write the whole policy as ONNX")
     export.add_argument("file", metavar="FILE.onnx", help="where to write it")
-    for field in dataclasses.fields(EvalOptions):
-        if field.name in ("checkpoint", "proposer", "reviser"):
-            _add_flag(export, field, field.metadata["help"])
+    _add_sections(export, [LoadOptions], {})
 
     command("envs", _list_envs, "list the built-in environments", takes_run=False)
     return parser

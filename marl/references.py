@@ -37,6 +37,11 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
     return found
 
 
+def is_code(thing: str | Callable[..., Any]) -> bool:
+    """As opposed to a registered id."""
+    return callable(thing) or ":" in thing
+
+
 def describe(thing: str | Callable[..., Any]) -> str:
     """The reference to `thing`. That of a lambda or a nested function is readable, but `load` refuses it."""
     if isinstance(thing, str):

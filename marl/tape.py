@@ -49,7 +49,8 @@ class Taped:
             rows = rounded_up(len(arrays[0])) if pad else len(arrays[0])
             key = (rows, *(each for each in arguments if not isinstance(each, Arrays)))
             try:
-                tape = self._tapes[key] = self._tapes.pop(key, None) or _Tape(self._function, arguments, rows)
+                tape = self._tapes.pop(key) if key in self._tapes else _Tape(self._function, arguments, rows)
+                self._tapes[key] = tape
                 if len(self._tapes) > self._kept:
                     del self._tapes[next(iter(self._tapes))]  # the one unused for longest
                 return tape.play(arrays)
@@ -123,17 +124,18 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
     if name in ("zeros", "zeros_like", "new_zeros", "ones_like", "scalar_tensor", "arange"):
         return functools.partial(outputs[0].copy_, outputs[0].clone())
     if name in ("mm", "addmm") and not named and outputs[0].dtype == torch.float32:
-        return _product(outputs[0], *given[-2:], bias=given[0] if name == "addmm" else None)
+        return _product(outputs[0], given[-2], given[-1], given[0] if name == "addmm" else None)
     if name == "relu":
         return functools.partial(torch.clamp_min, given[0], 0, out=outputs[0])
-    for function, keyword in ((getattr(torch, name, None), "out"), (operation.overloadpacket, "grad_input")):
+    ways: list[tuple[Any, str]] = [(getattr(torch, name, None), "out"), (operation.overloadpacket, "grad_input")]
+    for function, keyword in ways:
         trial = torch.empty_like(outputs[0])
         try:
-            function(*given, **named, **{keyword: trial})  # type: ignore[misc]
+            function(*given, **named, **{keyword: trial})
         except (TypeError, RuntimeError):
             continue
         if trial.equal(outputs[0]):
-            return functools.partial(function, *given, **named, **{keyword: outputs[0]})  # type: ignore[arg-type]
+            return functools.partial(function, *given, **named, **{keyword: outputs[0]})
     return compute_and_copy
 
 

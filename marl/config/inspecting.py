@@ -1,4 +1,4 @@
-"""The options of `marl eval` and `marl watch`."""
+"""The options of `marl eval`, `marl watch` and `marl export`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,18 +11,24 @@ from marl.config.settings import Code
 
 
 @dataclass(frozen=True)
-class PlayOptions:
+class LoadOptions:
+    """Loading"""
+
     checkpoint: str | None = option(None, NONE | TEXT,
         "best, latest, or a name in checkpoints/; none is the best, else the latest")
+    proposer: Code | None = option(None, NONE | CODE, "the run's own proposer, if it had one")
+    reviser: Code | None = option(None, NONE | CODE, "the run's own reviser, if it had one")
+
+
+@dataclass(frozen=True)
+class PlayOptions(LoadOptions):
     env: tuple[Code, ...] = option((), several(ENV), "where to play, if not where the run was scored; repeatable")
     env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
-        "keyword arguments as JSON; without --env, they change the run's own")
+        "keyword arguments as JSON, over the run's own")
     seed: int = option(0, count(0), "chooses the episodes")
     deterministic: bool = option(True, SWITCH, "play the policy's best guess rather than its samples")
     rounds: int | None = option(None, NONE | count(0), "rounds of revision; none is as trained")
     drop_rate: float | None = option(None, NONE | FRACTION, "chance that an offer is lost; none is as trained")
-    proposer: Code | None = option(None, NONE | CODE, "your own proposer, if the run had one")
-    reviser: Code | None = option(None, NONE | CODE, "your own reviser, if the run had one")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Declares a setting, and reads its value the same way from a flag, a file or a keyword."""
 
 import dataclasses
+import itertools
 import json
 import math
 import numbers
@@ -89,6 +90,13 @@ def _stages(value: Any) -> list[dict[str, Any]]:
     return [{"score": _number(table["score"]), "env_kwargs": _table(table["env_kwargs"])} for table in tables]
 
 
+def _curve(value: Any) -> list[list[float]]:
+    points = json.loads(value) if isinstance(value, str) else value
+    _require(isinstance(points, list | tuple) and all(isinstance(point, list | tuple) for point in points), points)
+    curve = [[FRACTION.read(x), FRACTION.read(y)] for x, y in points]
+    return _require(curve and all(a[0] < b[0] for a, b in itertools.pairwise(curve)), curve)
+
+
 def _text(value: Any) -> str:
     return os.fspath(_require(isinstance(value, str | os.PathLike) and str(value), value))
 
@@ -106,6 +114,7 @@ TEXT = Kind("text", _text)
 TABLE = Kind("a JSON object such as '{\"key\": 1}'", _table)
 WEIGHTS = Kind("a JSON object of indices and weights, such as '{\"2\": 0.5}'", _weights)
 STAGES = Kind('a JSON list of stages, such as \'[{"score": 50, "env_kwargs": {"size": 9}}]\'', _stages)
+CURVE = Kind("a JSON list of [progress, share] in order, all from 0 to 1, such as '[[0, 1], [1, 0]]'", _curve)
 CODE = Kind("a function or its name (module:name, file.py:name)", _code)
 ENV = Kind("an environment's id, or a function that makes one", lambda v: v if callable(v) else _text(v))
 NEAREST = Kind("nearest:K", lambda value: _require(re.fullmatch(r"nearest:[1-9]\d*", str(value)), value))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from marl.config.options import (
     CODE,
+    CURVE,
     ENV,
     FRACTION,
     NEAREST,
@@ -104,7 +105,8 @@ class PolicyConfig:
     action_repeat: int = option(1, count(1), "environment steps for which an action is held")
     normalise_observations: bool = option(True, SWITCH, "scale observations by their running statistics")
     hidden: int = option(64, count(2), "width of the policy's layers")
-    distribution: str = option("gaussian", one_of("gaussian", "beta"), "what continuous actions are sampled from")
+    distribution: str = option("gaussian", one_of("gaussian", "squashed", "beta"),
+        "what PPO samples continuous actions from; squashed is a Gaussian before the tanh, not after")
     initial_std: float = option(0.5, POSITIVE, "its deviation at the start, where actions span -1 to 1")
     proposer: Code | None = option(None, NONE | CODE, "your own proposer: (inputs, outputs) -> module")
     reviser: Code | None = option(None, NONE | CODE, "your own reviser: (sizes) -> module")
@@ -128,7 +130,8 @@ class LearnerConfig:
     reward_floor: float | None = option(None, NONE | number(), "raise lower rewards to this, for learning only")
     observation_bonus: Mapping[str, float] | None = option(None, NONE | WEIGHTS,
         "then add these entries of the agent's next observation, each times its weight, for learning only")
-    shaping_steps: int = option(0, count(0), "bring the floor and the bonus in gradually, over this many steps")
+    shaping_curve: list[list[float]] | None = option(None, NONE | CURVE,
+        "how much of the floor and the bonus applies over the budget, as [progress, share] points; none is all")
     reward_scale: float = option(1.0, POSITIVE, "then multiply rewards by this, for learning only")
 
 

@@ -12,12 +12,12 @@ class Journey(NamedTuple):
 
 def stock_journey(env: Any) -> Journey | None:
     """None unless `env` is one of the stock walker environments, which keep these facts to themselves."""
-    world = getattr(getattr(env, "unwrapped", env), "env", None)
-    world = getattr(world, "unwrapped", world)
-    if type(world).__name__ == "MultiWalkerEnv" and world is not None:
+    world = getattr(env, "unwrapped", env)
+    world = getattr(world, "env", world)
+    if type(world).__name__ == "MultiWalkerEnv":
         x, start = world.package.position.x, sum(world.start_x) / len(world.start_x)
         return Journey(x - start, bool(world.game_over or world.fallen_walkers.any() or x < 0))
-    if type(world).__name__ == "BipedalWalker" and world is not None:
+    if type(world).__name__ == "BipedalWalker":
         x = world.hull.position.x
         return Journey(x - FLAT_START * EDGE_WIDTH / 2, bool(world.game_over or x < 0))
     return None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.config.files import FORMAT_VERSION
+from marl.config.inspecting import LoadOptions
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
 from marl.negotiation.history import View
 from marl.negotiation.team import TeamPolicy
@@ -56,7 +57,7 @@ class _Step(nn.Module):
         decided = torch.cat([newer, observations, chosen, live, 0 * live, 0 * live + 1], -1)
 
         upset = (live - acted).abs().sum() + ((layout.one_hots(done) * ~masks).sum() if layout.heads else 0)
-        holding = (held.amax() < team.config.action_repeat) & (upset == 0)
+        holding = (held.max() < team.config.action_repeat) & (upset == 0)
         memory = torch.cat([history, seen, done, acted, earned, held + 1], -1).where(holding, decided)
         return self._in_units(memory.split(self.parts, -1)[2]), memory
 
@@ -91,18 +92,12 @@ class _Graph(nn.Module):
         return self.step(**self._all | dict(zip(self.examples, inputs, strict=True)))
 
 
-def export(
-    run: str | os.PathLike,
-    file: str,
-    checkpoint: str | None = None,
-    proposer: str | None = None,
-    reviser: str | None = None,
-) -> Path:
+def export(run: str | os.PathLike, file: str, options: LoadOptions) -> Path:
     require_extra("onnx", "Export", "onnx", "onnxscript")
     path = Path(file).expanduser()
     if path.suffix != ".onnx":
         raise UsageError(f"The file's name must end in .onnx, and {file} does not.")
-    team, _ = load_team(run, checkpoint, proposer, reviser)
+    team, _ = load_team(run, options.checkpoint, options.proposer, options.reviser)
     if 0 < team.config.drop_rate < 1:
         say("The graph delivers every offer: losing them at random is left out.")
         team.talk_otherwise(None, drop_rate=0)

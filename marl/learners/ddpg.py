@@ -15,7 +15,7 @@ from marl.experience.replay import Transitions
 from marl.learners.critics import any_mixed, make_critic, values_after
 from marl.learners.losses import live_mean, squared_error
 from marl.learners.optimiser import Optimiser, flatten, scheduled
-from marl.learners.returns import n_step_targets, shape_rewards
+from marl.learners.returns import n_step_targets, shape_rewards, shaping_share
 from marl.negotiation.exchange import Draws
 from marl.negotiation.history import View
 from marl.negotiation.team import TeamPolicy
@@ -64,9 +64,9 @@ class DDPG(Stateful):
         self._shaping = torch.ones((), device=policy.device)  # as a tensor, it can change under a tape
         self.counts = {"critic_updates": 0, "policy_updates": 0, "target_updates": 0}
 
-    def update(self, batch: Transitions, progress: float, shaping: float = 1.0) -> dict[str, float]:
+    def update(self, batch: Transitions, progress: float) -> dict[str, float]:
         config, pace = self.config, scheduled(1.0, self.config.lr_schedule, progress)
-        self._shaping.fill_(shaping)
+        self._shaping.fill_(shaping_share(config.shaping_curve, progress))
 
         mixed = any_mixed(batch.sequels, batch.truncated)
         loss, gradient, mean_q, features = self._critic_pass(batch, self.critic_chance(len(batch.actions)), mixed)

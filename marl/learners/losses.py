@@ -20,7 +20,8 @@ def squared_error(predictions: Tensor, targets: Tensor, alive: Tensor) -> Tensor
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, alive: Tensor, clip: float | Tensor) -> Tensor:
     """-mean of min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A)"""
     require_same_shape(ratios, advantages)
-    return -live_mean(torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages), alive)
+    limit = torch.as_tensor(clip)
+    return -live_mean(torch.minimum(ratios * advantages, ratios.clamp(1 - limit, 1 + limit) * advantages), alive)
 
 
 def approximate_kl(log_ratios: Tensor, alive: Tensor) -> Tensor:

@@ -16,13 +16,15 @@ from marl.experience.rollout import Moves
 from marl.learners.critics import any_mixed, make_critic, values_after
 from marl.learners.losses import approximate_kl, clipped_surrogate, live_mean, squared_error, standardised
 from marl.learners.optimiser import Optimiser, scheduled
-from marl.learners.returns import generalised_advantages, shape_rewards
+from marl.learners.returns import generalised_advantages, shape_rewards, shaping_share
 from marl.negotiation.exchange import Draws
 from marl.negotiation.history import View
 from marl.negotiation.normaliser import Normaliser
 from marl.negotiation.team import TeamPolicy
 from marl.state import Stateful
 from marl.tape import Taped, rounded_up
+
+VALUE_MEMORY = 10  # batches; the scale of early returns, all falls, says little of later ones
 
 
 @dataclass
@@ -54,9 +56,9 @@ class PPO(Stateful):
         self._clip, self._entropy = torch.zeros(2, device=policy.device)
         self.counts = {"critic_updates": 0, "policy_updates": 0}
 
-    def updates(self, moves: Moves, sequels: View, progress: float, shaping: float = 1.0) -> Iterator[dict[str, float]]:
+    def updates(self, moves: Moves, sequels: View, progress: float) -> Iterator[dict[str, float]]:
         """Learn from one batch, yielding the metrics of each update."""
-        config, lessons = self.config, self.prepare(moves, sequels, shaping)
+        config, lessons = self.config, self.prepare(moves, sequels, progress)
         pace = self.follow_schedules(progress)
         with ThreadPoolExecutor(len(self._passes)) as threads:
             for index, rows in enumerate(self._minibatches(len(lessons.features), lessons.features.device)):
@@ -82,7 +84,7 @@ class PPO(Stateful):
         return scheduled(1.0, config.lr_schedule, progress)
 
     @torch.no_grad()
-    def prepare(self, moves: Moves, sequels: View, shaping: float = 1.0) -> Lessons:
+    def prepare(self, moves: Moves, sequels: View, progress: float = 0.0) -> Lessons:
         config, views, choices = self.config, moves.views, moves.choices
         features = self.policy.senses(views)
         values = self._values(views, features)
@@ -91,6 +93,7 @@ class PPO(Stateful):
             truncated = moves.truncated[moves.cut]
             next_values[moves.cut] = values_after(self._values, sequels, truncated, any_mixed(sequels, truncated))
         same_lane = torch.cat([moves.lanes[1:] == moves.lanes[:-1], moves.ended.new_zeros(1)])
+        shaping = shaping_share(config.shaping_curve, progress)
         advantages = generalised_advantages(
             shape_rewards(moves.rewards, moves.bonuses, config.reward_floor, shaping, config.reward_scale),
             values,
@@ -101,7 +104,7 @@ class PPO(Stateful):
         )
         returns = (advantages + values)[..., None]
         if config.normalise_values:
-            self.value_scale.update(returns, views.alive)
+            self.value_scale.update(returns, views.alive, VALUE_MEMORY)
         for team in self.policy.roster.teams.values():
             advantages[:, team] = standardised(advantages[:, team], views.alive[:, team])
         log_probs, _ = self.policy.exchange.head.log_prob_and_entropy(choices.commits, views.masks, choices.samples)

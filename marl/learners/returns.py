@@ -1,5 +1,6 @@
 """Returns and advantages, as pure functions."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,8 @@ def shape_rewards(rewards: Tensor, bonuses: Tensor, floor: float | None, share: 
     return rewards.lerp((rewards if floor is None else rewards.clamp(min=floor)) + bonuses, share) * scale
 
 
-def shaping_share(steps: float, shaping_steps: int) -> float:
-    return min(1.0, steps / shaping_steps) if shaping_steps else 1.0
+def shaping_share(curve: list[list[float]] | None, progress: float) -> float:
+    return 1.0 if curve is None else float(np.interp(progress, *np.transpose(curve)))
 
 
 def n_step_targets(

@@ -16,11 +16,11 @@ from marl.negotiation.revisers import IMPOSSIBLE
 from marl.negotiation.roster import Roster
 
 _NEARLY_UNIFORM = 1.0  # the least concentration at which a Beta starts
-_INSIDE = 1 - 1e-6  # a Beta density has no logarithm on its very edge
+_INSIDE = 1 - 1e-6  # on the very edge, a Beta density has no logarithm and a tanh no inverse
 
 
 class ActionHead(nn.Module):
-    """Every distribution here peaks at the greedy action, so acting deterministically is the same for all."""
+    """Every distribution here has the greedy action as its peak or its median, so acting deterministically is the same for all."""
 
     in_use: Tensor
     group_of: Tensor
@@ -28,6 +28,7 @@ class ActionHead(nn.Module):
     def __init__(self, layout: ActionLayout, config: PolicyConfig, roster: Roster) -> None:
         super().__init__()
         self.layout, self.is_beta = layout, config.distribution == "beta"
+        self.is_squashed = config.distribution == "squashed"
         # A Gaussian's deviation, or a Beta's concentration k, for which the centred variance is 1 / (k + 3).
         spread = max(config.initial_std**-2 - 3, _NEARLY_UNIFORM) if self.is_beta else config.initial_std
         self.log_spread = nn.Parameter(torch.full((roster.groups, layout.continuous), math.log(spread)))
@@ -73,6 +74,8 @@ class ActionHead(nn.Module):
             noise = like(commit, 2 * draws - 1) - centre
         else:
             noise = like(commit, rng.standard_normal(centre.shape, np.float32)) * self._spread()
+            if self.is_squashed:
+                noise = (commit[..., : self.layout.continuous] + noise).tanh() - centre
         return self.noisy(commit, masks, noise, 0.0, rng)
 
     def log_prob_and_entropy(self, commit: Tensor, masks: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,6 +88,8 @@ class ActionHead(nn.Module):
                 densities = beta.log_prob((values.clamp(-_INSIDE, _INSIDE) + 1) / 2) - math.log(2)
                 entropies = beta.entropy() + math.log(2)
             else:
+                if self.is_squashed:  # the density before the tanh, whose slope would cancel in any ratio
+                    centre, values = commit[..., : self.layout.continuous], values.clamp(-_INSIDE, _INSIDE).atanh()
                 normal = Normal(centre, self._spread(), validate_args=False)
                 densities, entropies = normal.log_prob(values), normal.entropy()
             log_prob, entropy = (densities * self.in_use).sum(-1), (entropies * self.in_use).sum(-1)

@@ -1,5 +1,7 @@
 """Running means and deviations."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -33,14 +35,16 @@ class Normaliser(nn.Module):
         return values * self.scale + self.shift
 
     @torch.no_grad()
-    def update(self, values: Tensor, alive: Tensor) -> None:
-        """Take in [sample, agent, feature] where `alive` [sample, agent]."""
+    def update(self, values: Tensor, alive: Tensor, memory: float = math.inf) -> None:
+        """Take in [sample, agent, feature] where `alive` [sample, agent]. The past weighs up to `memory` of these."""
 
         def by_group(per_agent: Tensor) -> Tensor:
             return self.mean.new_zeros(len(self.mean), per_agent.shape[1]).index_add_(0, self.group_of, per_agent)
 
         offsets = (values - self.mean[self.group_of]).mul_(alive[..., None])  # from the old mean
-        total = self.count + by_group(alive.sum(0, dtype=torch.float64)[:, None])
+        new = by_group(alive.sum(0, dtype=torch.float64)[:, None])
+        self.count.copy_(self.count.minimum(memory * new).where(new > 0, self.count))
+        total = self.count + new
         moved = by_group(offsets.sum(0)) / total.clamp(min=1)
         squares = self.variance * self.count + by_group(offsets.square_().sum(0))
         variance = (squares / total.clamp(min=1) - moved.square()).clamp(min=0)

@@ -1,25 +1,19 @@
-"""Checkpoints: tensors in safetensors, and everything else as JSON in the same file's header."""
+"""The checkpoints of a run folder."""
 
 import json
-import struct
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import numpy as np
-import safetensors
 import torch
 
-from marl.config.files import FORMAT_VERSION, check_version
+from marl.config.files import FORMAT_VERSION
 from marl.errors import RunError, UsageError, did_you_mean
+from marl.runs import tensorfile
 from marl.runs.folder import replacing
+from marl.runs.tensorfile import Damaged
 
 _SUFFIX = ".safetensors"
-
-
-class Damaged(UsageError):
-    pass
 
 
 def path_of(folder: Path, name: str) -> Path:
@@ -41,30 +35,22 @@ def remove(path: Path) -> None:
 
 
 def save(folder: Path, name: str, facts: dict[str, Any], state: dict[str, Any]) -> None:
-    """`facts` is JSON data, also written beside the file for people. `state` nests dicts, arrays and JSON."""
+    """`facts` is JSON data, which is also written beside the file, for people."""
+    for key in _spoiled({part: state[part] for part in ("policy", "learner") if part in state}):
+        raise RunError(f"{key} holds a NaN or an infinity, so it was not saved.")
     facts = {"format_version": FORMAT_VERSION, **facts}
-    arrays: dict[str, np.ndarray] = {}
-    header = json.dumps({**facts, "state": _set_aside(state, "", arrays)})
     with replacing(path_of(folder, name)) as file:
-        _write_safetensors(file, arrays, {"marl": header, "crc32": str(zlib.crc32(header.encode()))})
+        tensorfile.write(file, facts, state)
     with replacing(path_of(folder, name).with_suffix(".json")) as file:
         file.write(json.dumps(facts, indent=1).encode())
 
 
-def load(path: Path, parts: Collection[str] | None = None) -> dict[str, Any]:
-    """The facts, with the state under "state": all of it, or only `parts`."""
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            text = file.metadata()["marl"]
-            header = json.loads(text)
-            if type(header.get("format_version")) is int:  # first, since a newer format may be checked otherwise
-                check_version(header["format_version"], path)
-            if file.metadata()["crc32"] != str(zlib.crc32(text.encode())):
-                raise Damaged(f"{path} is damaged: its header fails its checksum.")
-            state = {name: part for name, part in header["state"].items() if parts is None or name in parts}
-            return {**header, "state": _put_back(state, file, path)}
-    except (safetensors.SafetensorError, OSError, KeyError, TypeError, AttributeError, json.JSONDecodeError) as error:
-        raise Damaged(f"{path} is damaged, or is not a checkpoint: {error}") from error
+def _spoiled(tree: dict[str, Any]) -> Iterator[str]:
+    for name, part in tree.items():
+        if isinstance(part, dict):
+            yield from (f"{name}/{key}" for key in _spoiled(part))
+        elif isinstance(part, torch.Tensor) and not part.isfinite().all():
+            yield name
 
 
 def load_named(
@@ -84,7 +70,7 @@ def load_named(
     problems: list[tuple[Path, str]] = []
     for path in paths:
         try:
-            saved = load(path, parts)
+            saved = tensorfile.read(path, parts)
         except Damaged as error:
             problems.append((path, str(error)))
             continue
@@ -92,47 +78,3 @@ def load_named(
             on_damage(damaged, f"{problem} Using {path.name} instead.")
         return {**saved, "path": path}
     raise Damaged("\n".join(problem for _, problem in problems))
-
-
-def _write_safetensors(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """The library's own writer would first copy everything, a replay included."""
-    ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # so that every array is aligned
-    index: dict[str, Any] = {"__metadata__": metadata}
-    offset = 0
-    for key, array in ordered:
-        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        index[key] = {"dtype": dtype, "shape": array.shape, "data_offsets": [offset, offset + array.nbytes]}
-        offset += array.nbytes
-    text = json.dumps(index).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
-    for _, array in ordered:
-        file.write(_bytes_of(array))
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
-def _set_aside(value: Any, key: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, dict):
-        return {name: _set_aside(item, f"{key}/{name}".lstrip("/"), arrays) for name, item in value.items()}
-    if isinstance(value, torch.Tensor):
-        if not value.isfinite().all():
-            raise RunError(f"{key} holds a NaN or an infinity, so it was not saved.")
-        return {**_set_aside(value.detach().cpu().numpy(), key, arrays), "torch": True}
-    if isinstance(value, np.ndarray):
-        arrays[key] = np.asarray(value, order="C")
-        return {"__array__": key, "crc32": zlib.crc32(_bytes_of(arrays[key]))}
-    return value
-
-
-def _put_back(value: Any, file: Any, path: Path) -> Any:
-    if not isinstance(value, dict):
-        return value
-    if "__array__" not in value:
-        return {name: _put_back(item, file, path) for name, item in value.items()}
-    array = file.get_tensor(value["__array__"])
-    if zlib.crc32(_bytes_of(array)) != value["crc32"]:
-        raise Damaged(f"{path} is damaged: {value['__array__']} fails its checksum.")
-    return torch.tensor(array) if value.get("torch") else array

@@ -161,7 +161,9 @@ def load_team(
     own = {"proposer": proposer, "reviser": reviser}
     for role, factory in own.items():
         if saved["policy"][role] is not None and factory is None:
-            raise UsageError(f"{run} trained with its own {role}, {saved['policy'][role]}. Pass it as {role}=...")
+            raise UsageError(
+                f"{run} trained with its own {role}, {saved['policy'][role]}. Give it as {role}= or --{role}."
+            )
     with torch.random.fork_rng(devices=[]):
         team = TeamPolicy(EnvSpec(**saved["env"]), PolicyConfig(**saved["policy"] | own))
     try:

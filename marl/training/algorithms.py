@@ -11,7 +11,6 @@ from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout
 from marl.learners.ddpg import DDPG
 from marl.learners.ppo import PPO
-from marl.learners.returns import shaping_share
 from marl.negotiation.team import TeamPolicy
 from marl.state import Stateful
 from marl.training.budget import Budget
@@ -74,8 +73,7 @@ class OffPolicy(Stateful):
             batches = self.replay.sample(count * size, learner.rng)
             for first in range(0, count * size, size):
                 earned_at = config.warmup + learner.counts["critic_updates"] / config.update_ratio
-                shaping = shaping_share(earned_at, config.shaping_steps)
-                yield learner.update(batches[first : first + size], budget.progress_at(earned_at), shaping)
+                yield learner.update(batches[first : first + size], budget.progress_at(earned_at))
 
     def cut_episodes(self) -> None:
         self.replay.cut()
@@ -99,9 +97,8 @@ class OnPolicy(Stateful):
 
     def updates(self, budget: Budget) -> Iterator[dict[str, float]]:
         rollout, device = self._rollout, self._policy.device
-        before = budget.steps - rollout.steps
-        progress, shaping = budget.progress_at(before), shaping_share(before, self._config.shaping_steps)
-        return self.learner.updates(rollout.moves.to(device), rollout.sequels.to(device), progress, shaping)
+        start = budget.progress_at(budget.steps - rollout.steps)
+        return self.learner.updates(rollout.moves.to(device), rollout.sequels.to(device), start)
 
     def cut_episodes(self) -> None:
         pass  # every batch ends with its own cuts

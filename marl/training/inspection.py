@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from marl import references
 from marl.config.files import FORMAT_VERSION
 from marl.config.inspecting import EvalOptions, PlayOptions, WatchOptions
 from marl.config.layers import build_config, build_options
-from marl.config.settings import Environment, paired
+from marl.config.settings import Code, Environment, paired
+from marl.envs.registry import stock_of
 from marl.envs.streams import Purpose, derive_seed
-from marl.errors import RunError, UsageError
+from marl.errors import RunError, UsageError, say
 from marl.experience.camera import Filming
 from marl.negotiation.team import TeamPolicy
 from marl.runs.folder import existing, replacing
@@ -40,15 +42,20 @@ class _Stage:
     @classmethod
     def of(cls, folder: Path, options: PlayOptions) -> "_Stage":
         config = build_config({"config": folder / "config.toml"})
-        team, saved = load_team(folder, options.checkpoint, options.proposer, options.reviser)
+        team, saved = load_team(
+            folder, options.checkpoint, options.proposer or config.proposer, options.reviser or config.reviser
+        )
         team.talk_otherwise(options.rounds, options.drop_rate)
         own = evaluation_environments(config, saved["env_changes"])
         sources = options.env or tuple(source for source, _ in own)
         if len(options.env_kwargs) not in (1, len(sources)):
             raise UsageError(f"Give --env-kwargs once, or once for each of the {len(sources)} environments.")
         environments = paired(sources, options.env_kwargs)
-        if not options.env:
-            environments = [(env, {**old, **new}) for (env, old), (_, new) in zip(own, environments, strict=True)]
+        for index, (source, kwargs) in enumerate(environments):
+            if index < len(own) and (not options.env or _is_same_task(source, own[index][0])):
+                environments[index] = (source, {**own[index][1], **kwargs})
+            elif any(old for _, old in own) and not kwargs:
+                say(f"{references.describe(source)} is played with its defaults, not with the run's --env-kwargs.")
         for label, environment in zip(labels(environments), environments, strict=True):
             require_playable(team.spec, label, environment)
         return cls(team, saved, environments, options, config.episode_limit)
@@ -79,7 +86,7 @@ def evaluate(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
 
 
 def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
-    """Record episodes, each with its trace beside it. They are the first that `evaluate` plays with that seed."""
+    """Record episodes, each with its trace beside it. They start as the first of `evaluate` do, for that seed."""
     chosen, folder = build_options(WatchOptions, options), existing(run)
     if chosen.format == "mp4":
         require_mp4()
@@ -98,6 +105,11 @@ def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
                 if clip.trouble:
                     raise RunError(f"Only the trace {path.with_suffix('.json')} was written: {clip.trouble}")
                 yield (write_mp4 if chosen.format == "mp4" else write_gif)(path, clip)
+
+
+def _is_same_task(given: Code, own: Code) -> bool:
+    """The same id, its twin on the simulator, or code given in place of code."""
+    return (references.is_code(given) and references.is_code(own)) or stock_of(given, {})[0] == stock_of(own, {})[0]
 
 
 def _made(folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ EVALUATIONS_PER_RUN = 10
 class Training:
     """A run in progress. Callbacks may use `path`, `steps`, `episodes`, `progress`, `log`, `stop` and `change_env`."""
 
-    path: Path
+    path: Path  # set once everything else has been checked
 
     def __init__(self, config: Config, policy: TeamPolicy, algorithm: Algorithm, pool: Pool, console: Console) -> None:
         self.config, self.policy, self.pool, self.console = config, policy, pool, console
@@ -42,9 +43,10 @@ class Training:
         self.callbacks: Sequence[Callback] = []
         self.episodes = self._batches = 0
         self.env_changes: dict[str, Any] = {}
-        self.stopped_because = ""
+        self.stopped_because, self.is_over = "", False
         self._savable = all(isinstance(source, str) and source in BATCHED for source in config.env)
         self._mid_batch = False
+        self._unclaimed: dict[str, Any] = {}
 
     @property
     def steps(self) -> int:
@@ -61,10 +63,13 @@ class Training:
 
     def log(self, name: str, value: float) -> None:
         """Add to the next row of metrics, which holds the mean of the values given."""
-        self.averages.add(name, value)
+        if name in ("step", "seconds", "episodes"):
+            raise UsageError(f"The metric {name} is the run's own. Log under another name.")
+        if math.isfinite(value):
+            self.averages.add(str(name), value)
 
     def stop(self, reason: str = "a callback asked") -> None:
-        """End the run, as if its budget were spent, once this batch is done."""
+        """End the run, as if its budget were spent, at the next point where it could evaluate."""
         self.stopped_because = reason
 
     def change_env(self, **kwargs: Any) -> None:
@@ -83,11 +88,10 @@ class Training:
         with self.interrupts.held():
             self._tell("on_start")
         try:
-            over = self.steps > 0 and self.progress >= 1
-            while not over:
+            while not self.is_over:
                 # Only between batches can everything be saved, so it is worth waiting for.
                 with self.interrupts.put_off(self._savable):
-                    over = self._take_batch(evaluations)
+                    self._take_batch(evaluations)
         except KeyboardInterrupt:
             self._finish()
             raise
@@ -96,15 +100,15 @@ class Training:
         finally:
             self.console.end_progress()
 
-    def evaluate(self) -> None:
+    def _evaluate(self) -> None:
         film = self.config.gifs and self.config.eval_gifs
         with self.clock.timing("evaluate"):
             evaluation = self.evaluator.play(self.policy.weights(), Purpose.EVALUATION, self.env_changes, film)
         with self.interrupts.held():
             self._tell("on_evaluation", evaluation)
 
-    def _take_batch(self, evaluations: Interval) -> bool:
-        """Collect, learn, and evaluate if it is time to. Returns whether the run is over."""
+    def _take_batch(self, evaluations: Interval) -> None:
+        """Collect, learn, and evaluate if it is time to."""
         self._mid_batch, updates = True, Averages()
         overlap = self.config.overlap and not self.config.on_policy
         self._collect(lambda: self._learn(updates) if overlap else None)
@@ -112,14 +116,12 @@ class Training:
             self._learn(updates)
 
         over = self.progress >= 1 or bool(self.stopped_because)
-        if evaluating := (evaluations.due() and self.learner.counts["policy_updates"] > 0) or over:
-            self.evaluate()
+        if (evaluations.due() and self.learner.counts["policy_updates"] > 0) or over:
+            self._evaluate()
+        self.is_over = over or bool(self.stopped_because)
         with self.interrupts.held():
             self._mid_batch, self._batches = False, self._batches + 1
             self._tell("on_update_end", updates.take())
-        if self.stopped_because and not evaluating:
-            self.evaluate()
-        return over or bool(self.stopped_because)
 
     def _collect(self, meanwhile: Callable[[], None]) -> None:
         order = self.algorithm.order(self.budget)
@@ -166,14 +168,17 @@ class Training:
         self.algorithm.cut_episodes()
 
     def state_dict(self) -> dict[str, Any]:
+        states = {name: callback.state_dict() for name, callback in self._named_callbacks().items()}
         return {
             "policy": self.policy.state_dict(),
             "learner": self.learner.state_dict(),
             "experience": self.algorithm.state_dict(),
             "collectors": self.pool.state_dict() if self._savable and not self._mid_batch else None,
-            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks().items()},
+            "callbacks": self._unclaimed | {name: state for name, state in states.items() if state},
             "loop": {
                 "batches": self._batches,
+                "stopped_because": self.stopped_because,
+                "is_over": self.is_over,
                 "averages": self.averages.state_dict(),
                 "times": dict(self.clock.totals),
             },
@@ -188,11 +193,16 @@ class Training:
         for name, callback in self._named_callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][name])
+        # Kept for a later resume that is given those callbacks again.
+        self._unclaimed = {name: own for name, own in state["callbacks"].items() if name not in self._named_callbacks()}
+        for name in self._unclaimed:
+            self.console.notice(f"The run had a callback with state, {name}, and resumes without it.")
         self.averages.load_state_dict(loop["averages"])
         self.clock.totals |= loop["times"]
         self.episodes, self._batches = saved["episodes"], loop["batches"]
         self.env_changes = saved["env_changes"]
         self.budget.steps = saved["step"]
+        self.stopped_because, self.is_over = loop["stopped_because"], loop["is_over"]
         if state["collectors"] is None or not self._savable:
             self._start_new_episodes()
         else:
@@ -206,5 +216,5 @@ class Training:
         for callback in self.callbacks:
             name = type(callback).__name__
             seen[name] += 1
-            named[f"{name}{seen[name]}"] = callback
+            named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
         return named

@@ -10,6 +10,7 @@ from marl.config.layers import RESUME_SETTINGS, build_config, flag
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, say
+from marl.references import is_code
 from marl.runs import checkpoints
 from marl.runs.folder import replacing
 from marl.runs.gifs import list_gifs
@@ -19,7 +20,7 @@ _MISFIT = (RuntimeError, ValueError, KeyError)  # how a state of another shape f
 
 
 def latest_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Path]]:
-    """The newest that is whole, and the damaged ones after it."""
+    """The newest that is whole, and the damaged ones after it. Its large arrays stay on disk until they are read."""
     damaged = []
 
     def skip(path: Path, problem: str) -> None:
@@ -33,14 +34,24 @@ def config_to_resume(folder: Path, saved: Mapping[str, Any], settings: Mapping[s
     config = build_config({"config": folder / "config.toml", **settings})
     for name in sorted(settings.keys() - RESUME_SETTINGS):
         raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
-    if settings.get("steps") and config.steps is not None and config.steps < saved["step"]:
+    written = build_config({"config": folder / "config.toml"})
+    for name in ("env", "eval_env"):
+        old, new = getattr(written, name), getattr(config, name)
+        if len(old) != len(new) or any(
+            a != b and not (is_code(a) and is_code(b)) for a, b in zip(old, new, strict=True)
+        ):
+            raise UsageError(
+                f"On resuming, {flag(name)} only says where the run's own code is now. "
+                f"For another environment, start a new run with --init-from {folder}."
+            )
+    if config.steps is not None and config.steps != written.steps and config.steps < saved["step"]:
         raise UsageError(f"--steps is the run's total, and it has already taken {saved['step']:,}.")
     if settings.get("minutes") and config.minutes is not None:
         return dataclasses.replace(config, minutes=saved["seconds"] / 60 + config.minutes)
     return config
 
 
-def carry_on(training: Training, saved: Mapping[str, Any]) -> None:
+def carry_on(training: Training, saved: Mapping[str, Any], new_budget: bool) -> None:
     _require_same_spaces(training, saved)
     try:
         training.load(saved)
@@ -49,8 +60,10 @@ def carry_on(training: Training, saved: Mapping[str, Any]) -> None:
     except _MISFIT as error:
         raise UsageError(f"{saved['path']} does not fit the run's config.toml: {_gist(error)}") from error
     training.budget.start(saved["seconds"])
-    if training.steps and training.progress >= 1:
-        say("This run has spent its budget. To train on, give --steps or --minutes.")
+    if new_budget and training.progress < 1:
+        training.is_over, training.stopped_because = False, ""
+    if training.is_over:
+        say("This run is over. To train on, give it a new budget: --steps or --minutes.")
 
 
 def tidy(training: Training, damaged: list[Path]) -> None:

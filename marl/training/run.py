@@ -85,7 +85,7 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
         config, spent = restoring.config_to_resume(folder, saved, settings), saved["seconds"]
         with _assembled(config, callbacks) as training:
             training.path = folder
-            restoring.carry_on(training, saved)
+            restoring.carry_on(training, saved, new_budget=bool(settings.get("steps") or settings.get("minutes")))
             del saved  # it may hold a replay
             restoring.tidy(training, damaged)
             return _carry_out(training, spent)

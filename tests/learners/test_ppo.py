@@ -26,6 +26,7 @@ def setup(env, steps=1, whole_episodes=True, **settings):
     "settings",
     [
         {"algo": "ppo"},
+        {"algo": "ppo", "distribution": "squashed"},
         {"algo": "mappo", "distribution": "beta", "topology": "nearest:2"},
         {"algo": "mappo", "workers": 1, "fragments": True},
     ],

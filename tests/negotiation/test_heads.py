@@ -45,9 +45,23 @@ def test_samples_follow_that_distribution(distribution):
     assert not samples[:, [2, 6]].any()
 
 
+@torch.no_grad()
+def test_a_squashed_gaussian_is_one_before_the_tanh():
+    squashed, before = head(distribution="squashed"), stats.norm(0.4, 0.3)
+    commit, masks = COMMIT.expand(5000, -1, -1), MASKS.expand(5000, -1, -1, -1)
+    samples = squashed.sample(commit, masks, np.random.default_rng(0))
+    assert stats.kstest(samples[:, 0, 0].atanh(), before.cdf).pvalue > 0.01
+    samples[:2, 0] = torch.tensor([[-0.2, 0, 0, 1, 1, 0, 0], [1.0, 0, 0, 1, 1, 0, 0]])
+    log_probs, _ = squashed.log_prob_and_entropy(commit, masks, samples)
+    choices = np.log(special.softmax([1.0, -1.0])[1] * special.softmax([0.3, 0.9])[0])
+    assert log_probs[0] == pytest.approx(before.logpdf(np.arctanh(-0.2)) + choices, abs=1e-5)
+    assert log_probs.isfinite().all()
+
+
 def test_gumbel_softmax_peaks_as_often_as_the_policy_chooses_and_has_a_gradient():
     commit = COMMIT.repeat(2000, 1, 1).requires_grad_()
-    actions = head().relaxed(commit, MASKS.expand(2000, -1, -1, -1), 1.0, np.random.default_rng(0))
+    gumbel = torch.tensor(np.random.default_rng(0).gumbel(size=(2000, 1, 2, 3)), dtype=torch.float32)
+    actions = head().relaxed(commit, MASKS.expand(2000, -1, -1, -1), 1.0, gumbel)
     assert (actions[..., 1] > actions[..., 3]).float().mean() == pytest.approx(0.881, abs=0.02)
     assert not actions[..., [2, 6]].any()
     actions[..., 1].sum().backward()

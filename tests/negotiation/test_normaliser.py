@@ -22,3 +22,10 @@ def test_a_constant_feature_is_centred_and_not_magnified():
     constant = torch.tensor([0.0, 0.3]).expand(50, 1, 2)
     normaliser.update(constant, torch.ones(50, 1, dtype=torch.bool))
     torch.testing.assert_close(normaliser(constant + 0.5), torch.full((50, 1, 2), 0.5))
+
+
+def test_with_a_memory_the_past_weighs_no_more_than_that_many_batches():
+    normaliser, alive = Normaliser(make_team(1).roster, 1), torch.ones(5, 1, dtype=torch.bool)
+    for value in [0.0] * 50 + [8.0]:
+        normaliser.update(torch.full((5, 1, 1), value), alive, memory=3)
+    assert (normaliser.mean.item(), normaliser.variance.item()) == (2, 12)

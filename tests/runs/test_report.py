@@ -103,6 +103,13 @@ def test_runs_that_have_logged_nothing_still_get_a_report(train, tmp_path):
     assert main(["report", str(done), "--out", str(done / "config.toml")]) == 2
 
 
+@pytest.mark.parametrize("value", [0, -4, 1e30])
+def test_a_flat_series_is_drawn(value):
+    assert (
+        len(set(Page(line_chart("", [Series("", np.array([1.0, 2]), np.full(2, value, float))])[0]).values("cy"))) == 1
+    )
+
+
 @pytest.mark.parametrize("ys", [[0, 5, 10], [-3e9, 0, 3e9], [1e-7, 2e-7, 3e-7]])
 def test_a_chart_puts_points_and_ticks_where_they_belong(ys):
     page = Page(line_chart("", [Series("", np.array([0.0, 50, 100]), np.array(ys, float))])[0])

@@ -1,7 +1,9 @@
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 import marl
 from tests.helpers import BRIEF, rows, saved
@@ -64,7 +66,8 @@ def test_a_callback_can_stop_a_run_and_it_is_still_evaluated(train, event):
     stopper = marl.Callback()
     setattr(stopper, event, lambda training, *_: training.stop())
     run = train(GAME, **BRIEF, callbacks=[stopper])
-    assert run.steps == 20 == saved(run, "best")["step"] == rows(run, "evaluations")[-1]["step"]
+    assert run.steps == (40 if event == "on_update_end" else 20) == saved(run, "best")["step"]
+    assert "eval_return" in rows(run)[-1]
 
 
 def scripted(scores):
@@ -130,3 +133,41 @@ def test_the_saved_observations_are_a_uniform_sample(train, size):
     stamps = (sample["observations"][..., 0] * sample["alive"]).max(1)
     counts, _ = np.histogram(stamps[stamps > 1], 4, (0, 1400))
     assert counts.min() > 0.6 * counts.mean()
+
+
+class Hoarder(marl.Callback):
+    saved = ("things", "late")
+
+    def __init__(self, things=None):
+        self.things = things
+
+    def on_update_end(self, training, metrics):
+        self.late = np.arange(training.steps)
+
+
+def test_a_callbacks_state_comes_back_as_it_was_even_after_a_resume_without_it(train, capsys):
+    things = {
+        3: np.float32(1.5),
+        (1, "a"): [torch.ones(2), None],
+        "d": {"__kind__": float("inf"), "a/b": np.eye(2) > 0},
+    }
+    run, fresh = train(GAME, **BRIEF, callbacks=[Hoarder(things)]), Hoarder()
+    marl.resume(run, steps=140)
+    assert "Hoarder, and resumes without it" in capsys.readouterr().err
+    marl.resume(run, callbacks=[fresh])
+    assert repr(fresh.things) == repr(things) and fresh.late.tolist() == list(range(120))
+
+
+@pytest.mark.parametrize("things", [Counter(), [{1, 2}], np.array(["a"])])
+def test_state_that_would_not_come_back_is_refused_before_training(train, things):
+    with pytest.raises(marl.UsageError, match=r"Hoarder\.things cannot be saved"):
+        train(GAME, steps=10**9, callbacks=[Hoarder(things)])
+
+
+def test_a_callback_cannot_spoil_the_metrics(train):
+    logger = marl.Callback()
+    logger.on_update_end = lambda training, _: training.log("mine", float("nan"))
+    assert "mine" not in rows(train(GAME, **BRIEF, callbacks=[logger]))[-1]
+    logger.on_update_end = lambda training, _: training.log("step", 1)
+    with pytest.raises(marl.UsageError, match="step is the run's own"):
+        train(GAME, **BRIEF, callbacks=[logger])

@@ -148,3 +148,10 @@ def test_watch_keeps_the_trace_of_an_environment_that_cannot_draw(train, capsys)
     run = train("tests.stage:Stage", **BRIEF)
     assert main(["watch", str(run.path)]) == 1 and "draws no picture" in capsys.readouterr().err
     assert len(json.loads(next(run.path.glob("watch/*.json")).read_text())["steps"]) == 6
+
+
+def test_the_runs_arguments_and_modules_carry_over_to_the_same_task_only(train, capsys):
+    run = train(GAME, **BRIEF, env_kwargs={"max_cycles": 3}, proposer="torch.nn:Linear")
+    assert marl.evaluate(run, env=GAME, episodes=1)["length"]["max"] == 3
+    assert marl.evaluate(run, env=lambda: pettingzoo.make("parallel", GAME), episodes=1)["length"]["max"] == 10
+    assert "played with its defaults" in capsys.readouterr().err

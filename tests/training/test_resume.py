@@ -116,11 +116,20 @@ def test_where_episodes_cannot_be_saved_new_ones_start_and_replay_keeps_them_apa
 
 def test_a_new_budget_extends_a_run_and_a_spent_one_only_scores_it_again(train, capsys):
     run = train(GAME, **BRIEF)
-    assert marl.resume(run) == run and "spent its budget" in capsys.readouterr().err
+    assert marl.resume(run) == run and "is over" in capsys.readouterr().err
     assert main(["resume", str(run.path), "--steps", "2e2"]) == 0
     assert rows(run)[-1]["step"] == 200 and "steps = 200\n" in (run.path / "config.toml").read_text()
     before = rows(run)[-1]["seconds"]
     assert marl.resume(run, minutes=0.01).steps > 200 and rows(run)[-1]["seconds"] >= before + 0.59
+
+
+def test_a_run_that_stopped_itself_stays_stopped_until_it_gets_a_new_budget(train, tmp_path):
+    folder = stopped(train, tmp_path / "run", 100, signal_self(signal.SIGINT), **LONGER, stop_at_score=-1e9)
+    assert marl.resume(folder).steps == 100 and marl.resume(folder, steps=999).steps == 200
+
+
+def test_a_budget_that_was_overshot_can_be_given_again(train):
+    assert marl.resume(train(GAME, **BRIEF | {"steps": 110}), steps=110).steps == 120
 
 
 def contents(folder):
@@ -133,7 +142,9 @@ def contents(folder):
         ({"steps": 50}, None, "already taken 120"),
         ({"rounds": 1}, None, "cannot change --rounds.*--init-from"),
         ({"step": 500}, None, "Did you mean steps"),
-        ({"env": "marl/recall-v0"}, None, r"differ in their actions for agent_0: Box.* against Discrete\(2\)"),
+        ({"env": "marl/recall-v0"}, None, "--env only says where the run's own code is now"),
+        ({"eval_env": GAME}, None, "--eval-env only says where"),
+        ({}, ("rendezvous", "recall"), r"differ in their actions for agent_0: Box.* against Discrete\(2\)"),
         ({}, ("\nhidden = 16", "\nhidden = 20"), "does not fit the run's config.toml.*size mismatch"),
         ({}, ("replay_size = 500000", "replay_size = 900"), "its replay has 250,000 rows a copy, not 450"),
         ({}, ("format_version = 1", "format_version = 2"), "format version 2, and this marl reads 1"),
@@ -195,7 +206,7 @@ def test_with_every_checkpoint_damaged_each_is_named(train):
         marl.resume(run)
 
 
-@pytest.mark.parametrize("victim", ["marl.runs.checkpoints._write_safetensors", "marl.runs.logs.Logs.write"])
+@pytest.mark.parametrize("victim", ["marl.runs.tensorfile.write", "marl.runs.logs.Logs.write"])
 def test_a_full_disk_stops_the_run_with_the_earlier_checkpoints_whole(train, tmp_path, monkeypatch, victim):
     def full(file, *_):
         if hasattr(file, "flush"):

@@ -20,6 +20,7 @@ class Engine:
     def __init__(
         self, copies: int, walkers: int, has_load: bool, vertices: int, rules: dict[str, float], threads: int
     ) -> None:
+        self._arguments = (copies, walkers, has_load, vertices, rules, threads)
         self.walkers, self.has_load = walkers, has_load
         self._kernels = kernels()
         self._start = blueprint.starting_pose(walkers, has_load).view(np.float32)
@@ -31,6 +32,13 @@ class Engine:
         rules = {**rules, "finish_line": (vertices - c.RUN_OFF) * c.EDGE_WIDTH}
         self._worlds = [blueprint.new_world(walkers, has_load, vertices, rules) for _ in range(threads)]
         self._threads = ThreadPoolExecutor(threads) if threads > 1 else None
+
+    def __reduce__(self) -> tuple:
+        """A copy is built anew: copied as they are, views would come apart and SIMD memory lose its alignment."""
+        return Engine, self._arguments, (self.table, self.ground, self.random)
+
+    def __setstate__(self, state: tuple[np.ndarray, np.ndarray, Streams]) -> None:
+        self.table[:], self.ground[:], self.random.counters[:] = state[0], state[1], state[2].counters
 
     def restart(self, copies: np.ndarray, seeds: np.ndarray) -> None:
         self.random.seed(copies, seeds)

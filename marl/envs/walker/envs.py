@@ -104,7 +104,8 @@ class Multiwalker(_Simulated):
         }
         for name, value in rules.items():
             is_number = isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
-            if not is_number or (value < 0 and name.endswith(("noise", "fall"))):
+            is_switch = name == "shared_reward" or name.endswith("on_fall")
+            if not is_number or (value < 0 and name.endswith("noise")) or (is_switch and not 0 <= value <= 1):
                 raise UsageError(f"{name} cannot be {value!r}.")
         rules["local_ratio"] = 1 - rules.pop("shared_reward")
         spec = EnvSpec.of(

@@ -26,7 +26,6 @@ from numba.extending import (
 
 WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # results do not depend on it
 FLOATS, BITS, INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH), ir.IntType(32)
-_FUSE = ("contract",)  # and nothing looser, so that a copy's arithmetic never depends on its place in a block
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -135,7 +134,8 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _arithmetic(instruction: str) -> Callable[..., Any]:
-    return lambda builder, *values: getattr(builder, instruction)(*values, flags=_FUSE)
+    """With no fast-math flags. Even fusing a multiply and an add makes fresh and cached code round differently."""
+    return lambda builder, *values: getattr(builder, instruction)(*values)
 
 
 def _each(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,9 +156,9 @@ def _dot(builder: Any, first: Any, second: Any) -> Any:
     """Two running sums, which halves how long the last product waits."""
     sums: list[Any] = []
     for k in range(first.type.count):
-        term = builder.fmul(builder.extract_value(first, k), builder.extract_value(second, k), flags=_FUSE)
-        sums.append(term if k < 2 else builder.fadd(sums[k - 2], term, flags=_FUSE))
-    return builder.fadd(sums[-2], sums[-1], flags=_FUSE)
+        term = builder.fmul(builder.extract_value(first, k), builder.extract_value(second, k))
+        sums.append(term if k < 2 else builder.fadd(sums[k - 2], term))
+    return builder.fadd(sums[-2], sums[-1])
 
 
 where, anywhere, lanes, vec, dot = map(primitive, ("where", "anywhere", "lanes", "vec", "dot"))

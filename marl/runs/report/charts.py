@@ -41,7 +41,7 @@ class _Axis:
     def __init__(self, values: np.ndarray, start: float, end: float) -> None:
         low, high = float(values.min()), float(values.max())
         if high - low <= 1e-9 * max(abs(low), 1e-9):
-            low, high = low - 0.5, high + 0.5
+            low, high = low - (abs(low) or 1) / 2, high + (abs(low) or 1) / 2
         unit = 10 ** np.floor(np.log10((high - low) / 5))
         unit *= next(factor for factor in (1, 2, 5, 10) if factor * unit * 5 >= (high - low) * 0.999)
         self._range, self._pixels = (low - 0.03 * (high - low), high + 0.03 * (high - low)), (start, end)

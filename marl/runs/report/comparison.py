@@ -11,7 +11,16 @@ from marl.runs.report.record import Record
 from marl.runs.report.single import as_text
 from marl.runs.statistics import bootstrap_interval, interquartile_mean
 
-_NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout"}
+_NO_BEARING = {
+    "seed",
+    "quiet",
+    "log_every",
+    "checkpoint_seconds",
+    "keep_checkpoints",
+    "worker_timeout",
+    "device",
+    "threads",
+}
 _NO_BEARING |= {"gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
 _METHOD = (
     "A run's score is its best checkpoint's mean return per agent, on seeds that did not choose it. A group's is the "
@@ -46,11 +55,17 @@ def comparison_page(records: list[Record], folder: Path) -> str:
 def grouped(records: list[Record]) -> dict[str, list[Record]]:
     """Each group is named by the settings in which the runs differ."""
     names = dict.fromkeys(name for record in records for name in record.config if name not in _NO_BEARING)
-    differing = [name for name in names if len({as_text(record.config.get(name)) for record in records}) > 1]
+    differing = [name for name in names if len({_shown(record, name) for record in records}) > 1]
     groups = defaultdict(list)
     for record in records:
-        groups[", ".join(f"{name} {as_text(record.config.get(name))}" for name in differing) or "all"].append(record)
+        groups[", ".join(f"{name} {_shown(record, name)}" for name in differing) or "all"].append(record)
     return groups
+
+
+def _shown(record: Record, name: str) -> str:
+    value = record.config.get(name)
+    # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
+    return f"{value:.2g}" if name == "minutes" and isinstance(value, float) else as_text(value)
 
 
 def _band(label: str, members: list[Record], metric: str) -> Series:

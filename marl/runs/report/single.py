@@ -90,11 +90,25 @@ def _evaluations(record: Record) -> list[Markup]:
         )
         parts += [table(in_words(report).items()) for report in record.result["reports"]]
     if record.evaluations:
-        columns = ["environment", "mean return", "length", "endings"]
-        columns += ["distance"] * any("distance" in row for row in record.evaluations)
-        rows = [[f"{row['step']:,}", *(in_words(row).get(name, "") for name in columns)] for row in record.evaluations]
-        parts.append(table(rows, ["step", *columns]))
+        rows = list(map(_evaluation_row, record.evaluations))
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        parts.append(table([[row.get(name, "") for name in columns] for row in rows], columns))
     return parts
+
+
+def _evaluation_row(report: dict[str, Any]) -> dict[str, str]:
+    row = {
+        "step": f"{report['step']:,}",
+        "environment": report["env"],
+        "mean return": f"{report['mean_return']:.4g}",
+        "95% interval": " to ".join(f"{end:.4g}" for end in report["interval"] or []),
+        "best": f"{report['best_return']:.4g}",
+        "length": f"{report['length']['mean']:.1f}",
+        "terminated": f"{report['endings']['terminated']:.0%}",
+    }
+    if "distance" in report:
+        row |= {"distance": f"{report['distance']:.1f} m", "falls": f"{report['fall_rate']:.0%}"}
+    return row
 
 
 def _time(record: Record) -> list[Markup]:

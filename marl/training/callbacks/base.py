@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from marl.errors import UsageError
 from marl.experience.clips import Clip
 from marl.experience.rollout import Rollout
-from marl.state import Stateful
+from marl.runs.tensorfile import is_plain
 from marl.training.evaluation import Evaluation
 
 if TYPE_CHECKING:
@@ -23,11 +24,27 @@ class Episode:
     clip: Clip | None = field(repr=False)
 
 
-class Callback(Stateful):
+class Callback:
     """Override what you need. Each batch calls the four in the middle, in this order.
 
     Attributes named in `saved` go into checkpoints, and come back when a run resumes.
     """
+
+    saved: tuple[str, ...] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in self.saved if hasattr(self, name)}
+        for name, value in state.items():
+            if not is_plain(value):
+                raise UsageError(
+                    f"{type(self).__name__}.{name} cannot be saved. It may hold numbers, text, lists, tuples, dicts, "
+                    "arrays of numbers and tensors, but no subclass of those."
+                )
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def on_start(self, training: "Training") -> None:
         """Before the first batch, of a resumed run too."""

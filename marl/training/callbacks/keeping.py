@@ -10,6 +10,7 @@ from marl.experience.clips import Clip
 from marl.experience.rollout import Rollout
 from marl.runs.folder import replacing
 from marl.runs.gifs import name_gif, write_gif
+from marl.state import Stateful
 from marl.training.callbacks.base import Callback, Episode
 from marl.training.evaluation import Evaluation
 from marl.training.loop import Training
@@ -42,7 +43,7 @@ def _keep(training: Training, clip: Clip, name: str) -> list[Path]:
         return [write_gif(training.path / "gifs" / name, clip)]
 
 
-class ObservationSample(Callback):
+class ObservationSample(Stateful, Callback):
     """A uniform sample of all the training steps so far, by reservoir sampling."""
 
     saved = ("_observations", "_alive", "_seen", "_rng")

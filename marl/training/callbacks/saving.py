@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from marl.runs import checkpoints
+from marl.runs import checkpoints, tensorfile
 from marl.runs.policy import describe_policy
 from marl.training.callbacks.base import Callback
 from marl.training.evaluation import Evaluation
@@ -54,8 +54,8 @@ class Saving(Callback):
 def _score_to_beat(training: Training, name: str, env_changes: Mapping[str, Any]) -> float:
     """From the file itself: after a crash it may be newer than the checkpoint that the run resumed from."""
     try:
-        saved = checkpoints.load(checkpoints.path_of(training.path, name), parts=())
-    except checkpoints.Damaged:  # or missing
+        saved = tensorfile.read(checkpoints.path_of(training.path, name), parts=())
+    except tensorfile.Damaged:  # or missing
         return -float("inf")
     comparable = training.config.eval_env or saved["env_changes"] == env_changes
     return saved["eval_return"] if comparable else -float("inf")

@@ -1,4 +1,6 @@
+import copy
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -49,6 +51,15 @@ def test_a_restored_state_plays_on_exactly(name):
     np.testing.assert_array_equal(play(other, 150, first=60), play(batch, 150, first=60))
     with pytest.raises(marl.UsageError, match="number of copies"):
         started(name, 3).load_state_dict(batch.state_dict())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copied_environment_plays_on_exactly_and_apart(duplicate):
+    batch = started(MULTIWALKER, 20, threads=2)
+    play(batch, 30)
+    np.testing.assert_array_equal(play(duplicate(batch), 150), play(batch, 150))
+    env = pettingzoo.make("parallel", MULTIWALKER)
+    np.testing.assert_equal(duplicate(env).reset(seed=1), env.reset(seed=1))
 
 
 @pytest.mark.parametrize("walkers", [1, 2, 10, c.MAX_WALKERS])
