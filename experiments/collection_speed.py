@@ -17,6 +17,7 @@ from marl.experience.collector import Order
 from marl.experience.workers import ProcessPool
 from marl.negotiation.team import TeamPolicy
 from marl.training.environments import common_spec
+from marl.training.threads import using_threads
 
 ENV, COPIES, BATCH = "sisl/multiwalker-v10", 8, 8192
 
@@ -70,6 +71,6 @@ def adapter():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    workers()
-    adapter()
+    with using_threads(1):
+        workers()
+        adapter()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marl.envs.batched import BatchedEnv, Outcome
-from marl.errors import RunError, UsageError
+from marl.errors import RunError
 from marl.experience.behaviours import Greedy
 from marl.experience.rollout import Episodes, Moves, Rollout
 from marl.experience.scorekeeper import Scorekeeper
@@ -38,7 +38,7 @@ class Collector(Stateful):
     ) -> None:
         self.env, self.behaviour, self.scores = env, behaviour, scores
         self._policy, self._first_lane = behaviour.policy, first_lane
-        self._bonus = _bonus_weights(bonus or {}, env.spec.observation_size)
+        self._bonus = np.array([(bonus or {}).get(str(i), 0) for i in range(env.spec.observation_size)], np.float32)
         self._view = self._begin(env.everyone)
 
     def collect(self, order: Order) -> Rollout:
@@ -127,12 +127,3 @@ class Collector(Stateful):
         outcome = self.env.advance(copies, flat)
         self.scores.count(copies, acted, outcome)
         return outcome
-
-
-def _bonus_weights(bonus: Mapping[str, float], size: int) -> np.ndarray:
-    weights = np.zeros(size, np.float32)
-    for index, weight in bonus.items():
-        if int(index) >= size:
-            raise UsageError(f"--observation-bonus names entry {index}, and an observation has 0 to {size - 1}.")
-        weights[int(index)] = weight
-    return weights

@@ -13,10 +13,9 @@ _PRESET = {
     "workers": 2,
     "threads": 2,
     "copies": 40,
-    "rollout_steps": 32_000,
+    "rollout_steps": 20_000,
     "rounds": 1,
     "message_size": 4,
-    "hidden": 48,
     "action_repeat": 2,
     "distribution": "squashed",
     "initial_std": 0.8,
@@ -28,12 +27,13 @@ _PRESET = {
     "entropy_schedule": "linear",
     "action_penalty": 0.002,
     # Entry 2 is the hull's forward speed, which tells a walker more about its own gait than the load's does.
-    "observation_bonus": {2: 3.0},
+    # Entry 28 is how far the load is ahead of it, against running out from under that.
+    "observation_bonus": {2: 3.0, 28: 1.5},
     "reward_floor": -25,
     # Falls cost in full at first, or the team learns to dive; and more again at the end, when a gait is made safe.
-    "shaping_curve": [[0, 0], [0.025, 1], [0.5, 1], [1, 0.6]],
+    "shaping_curve": [[0.025, 0], [0.08, 1], [0.5, 1], [1, 0.6]],
     "reward_scale": 0.1,
-    "eval_episodes": 6,
+    "eval_episodes": 8,
     "gif_every": 6000,
 }
 

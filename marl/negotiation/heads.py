@@ -20,7 +20,7 @@ _INSIDE = 1 - 1e-6  # on the very edge, a Beta density has no logarithm and a ta
 
 
 class ActionHead(nn.Module):
-    """Every distribution here has the greedy action as its peak or its median, so acting deterministically is the same for all."""
+    """The greedy action is the peak or the median of every distribution here, so it is the same for all of them."""
 
     in_use: Tensor
     group_of: Tensor

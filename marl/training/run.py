@@ -125,7 +125,7 @@ def _asked_for(training: Training) -> Iterator[Callback]:
 def _carry_out(training: Training, seconds_spent: float) -> Run:
     console, folder = training.console, training.path
     console.table(summary.opening(training))
-    for notice in summary.notices(training.config):
+    for notice in summary.notices(training.config, training.policy.spec):
         console.notice(notice)
     try:
         with training.interrupts, contextlib.closing(Logs(folder, training.steps)) as logs:

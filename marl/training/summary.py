@@ -7,6 +7,7 @@ from typing import Any
 
 from marl.config.layers import flag
 from marl.config.settings import Config, DDPGConfig, LearnerConfig, PPOConfig
+from marl.envs.spec import EnvSpec
 from marl.runs.wording import in_words
 from marl.training.environments import evaluation_environments, labels
 from marl.training.loop import Training
@@ -33,13 +34,15 @@ def opening(training: Training) -> dict[str, str]:
     }
 
 
-def notices(config: Config) -> Iterator[str]:
+def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
     """Settings that are valid, but unlikely to do what was meant."""
     shared = {field.name for field in dataclasses.fields(LearnerConfig)}
     others = dataclasses.fields(DDPGConfig if config.on_policy else PPOConfig)
     idle = [flag(f.name) for f in others if f.name not in shared and getattr(config, f.name) != f.default]
     if idle:
         yield f"{config.algo} does not use {', '.join(idle)}."
+    if lacking := [entry for entry in config.observation_bonus or {} if int(entry) >= spec.observation_size]:
+        yield f"--observation-bonus gets nothing from entry {', '.join(lacking)}: an observation is shorter than that."
 
 
 def closing(training: Training, result: Mapping[str, Any], gifs: list[Path]) -> dict[str, str]:

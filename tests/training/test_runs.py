@@ -154,3 +154,8 @@ def test_overlap_makes_the_same_updates_a_batch_later_with_or_without_a_worker(t
     local, remote = (train(GAME, **settings, workers=workers) for workers in (0, 1))
     assert [row["critic_updates"] for row in rows(local)] == [0, 0, 10, 20, 30, 50]
     assert weights(local).equal(weights(remote))
+
+
+def test_a_bonus_on_an_entry_that_is_not_there_gets_a_notice(train, capsys):
+    train(GAME, **BRIEF, observation_bonus={0: 1, 7: 1})
+    assert "nothing from entry 7:" in capsys.readouterr().err
