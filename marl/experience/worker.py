@@ -46,8 +46,11 @@ def serve(inbox: BinaryIO, outbox: BinaryIO) -> None:
 
 
 def _send(outbox: BinaryIO, failure: type | None, answer: object) -> None:
-    pickle.dump((failure, answer), outbox, pickle.HIGHEST_PROTOCOL)
-    outbox.flush()
+    try:
+        pickle.dump((failure, answer), outbox, pickle.HIGHEST_PROTOCOL)
+        outbox.flush()
+    except BrokenPipeError:  # the parent has just died, so there is nobody to tell
+        os._exit(1)
 
 
 def _listen(inbox: BinaryIO) -> "queue.Queue[bytes]":
