@@ -124,4 +124,6 @@ def _put_back(value: Any, arrays: dict[str, np.ndarray], path: Path) -> Any:
     array = arrays[value["key"]]
     if zlib.crc32(_bytes_of(array)) != value["crc32"]:
         raise Damaged(f"{path} is damaged: {value['key']} fails its checksum.")
-    return {"tensor": torch.tensor, "scalar": lambda array: array[()], "array": _own_if_small}[value[_KIND]](array)
+    if value[_KIND] == "tensor":
+        return torch.tensor(array)
+    return array[()] if value[_KIND] == "scalar" else _own_if_small(array)
