@@ -6,19 +6,19 @@ import importlib.util
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeGuard
 
 import cloudpickle
 import gymnasium
 import pettingzoo
 
 from marl import references
+from marl.config.settings import Code, Environment
 from marl.envs.adapter import TURN_BASED, Adapter
 from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.parallel import SingleCopy
 from marl.errors import UsageError, did_you_mean, in_one_line
 
-EnvSource: TypeAlias = str | Callable[..., Any]
 _REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry]
 
 # Written as batches. Each class takes BatchOptions, then the environment's keyword arguments.
@@ -50,7 +50,7 @@ DESCRIPTIONS = {
 
 
 def make_batched(
-    env: EnvSource,
+    env: Code,
     copies: int = 1,
     seed: int = 0,
     *,
@@ -62,8 +62,13 @@ def make_batched(
     return build(env, env_kwargs or {}, options)
 
 
-def build(env: EnvSource, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
-    if isinstance(env, str) and env in BATCHED:
+def is_batched(env: Code) -> TypeGuard[str]:
+    """Such an environment is cheap to copy, and its episodes in progress can be saved."""
+    return isinstance(env, str) and env in BATCHED
+
+
+def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
+    if is_batched(env):
         return _build_builtin(env, kwargs, options)
     factory = _factory(env)
 
@@ -85,7 +90,7 @@ def build(env: EnvSource, kwargs: Mapping[str, Any], options: BatchOptions) -> B
     return Adapter(make, options)
 
 
-def stock_of(env: EnvSource, kwargs: Mapping[str, Any]) -> tuple[EnvSource, Mapping[str, Any]]:
+def stock_of(env: Code, kwargs: Mapping[str, Any]) -> Environment:
     """The environment that a simulated one stands in for. Any other stands for itself."""
     if isinstance(env, str) and env in STOCK:
         return STOCK[env], {name: value for name, value in kwargs.items() if name != "threads"}
@@ -141,7 +146,7 @@ def _accepts(factory: Callable[..., Any], keyword: str) -> bool:
     return True
 
 
-def _factory(env: EnvSource) -> Callable[..., Any]:
+def _factory(env: Code) -> Callable[..., Any]:
     if callable(env):
         return env
     if not isinstance(env, str):

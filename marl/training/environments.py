@@ -50,11 +50,8 @@ def common_spec(config: Config) -> EnvSpec:
                 f"{names[0]} and {name} differ in their {difference}. "
                 "Environments trained on in turn need the same agents and spaces."
             )
-    scored = evaluation_environments(config)
-    for name, environment in zip(labels(scored), scored, strict=True):
-        if not any(environment[0] == source and environment[1] is kwargs for source, kwargs in config.environments):
-            require_playable(first, name, environment, " (see --eval-env)")
     changes: dict[str, Any] = {}
+    _require_scorable(first, config, changes)
     for stage in config.curriculum or []:
         changes |= stage["env_kwargs"]
         require_same_spaces(first, config, changes)
@@ -66,6 +63,15 @@ def require_same_spaces(spec: EnvSpec, config: Config, changes: Mapping[str, Any
         changed = spec_of((source, {**kwargs, **changes}), batch_options(spec, config, 1, 0, draw=False))
         if difference := spec.difference(changed):
             raise UsageError(f"One policy cannot go on with {changes}, which changes the environment's {difference}.")
+    if not config.eval_env:  # then evaluation follows the changes
+        _require_scorable(spec, config, changes)
+
+
+def _require_scorable(spec: EnvSpec, config: Config, changes: Mapping[str, Any]) -> None:
+    scored = evaluation_environments(config, changes)
+    for name, environment in zip(labels(scored), scored, strict=True):
+        if config.eval_env or environment[0] not in config.env:  # those have been looked at already
+            require_playable(spec, name, environment, " (see --eval-env)")
 
 
 def require_playable(spec: EnvSpec, name: str, environment: Environment, hint: str = "") -> None:
@@ -73,8 +79,13 @@ def require_playable(spec: EnvSpec, name: str, environment: Environment, hint: s
         other = spec_of(environment, BatchOptions(positions=spec.position_size > 0))
     except UsageError as error:
         raise UsageError(f"Cannot evaluate on {name}{hint}. {error}") from error
-    if difference := dataclasses.replace(spec, state_size=0).difference(other):  # only critics read the state
+    if difference := difference_to_a_policy(spec, other):
         raise UsageError(f"Cannot evaluate on {name}: the policy's environment and it differ in their {difference}.")
+
+
+def difference_to_a_policy(first: EnvSpec, second: EnvSpec) -> str:
+    """Only critics read the state."""
+    return dataclasses.replace(first, state_size=0).difference(dataclasses.replace(second, state_size=0))
 
 
 def spec_of(environment: Environment, options: BatchOptions) -> EnvSpec:

@@ -8,7 +8,7 @@ import numpy as np
 
 from marl.config.settings import Config, Environment
 from marl.envs.batched import BatchOptions
-from marl.envs.registry import BATCHED, GAMES, build
+from marl.envs.registry import GAMES, build, is_batched
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Greedy, Sampling
@@ -47,7 +47,7 @@ class Trial:
     def play(self, policy: TeamPolicy, environment: Environment, at_once: int | None = None) -> Iterator[Referee]:
         """Yields the referee of each batch of episodes, once they are over."""
         source, kwargs = environment
-        at_once = at_once or (AT_ONCE_IF_BUILT_IN if isinstance(source, str) and source in BATCHED else AT_ONCE)
+        at_once = at_once or (AT_ONCE_IF_BUILT_IN if is_batched(source) else AT_ONCE)
         for first in range(0, self.episodes, at_once):
             filming = replace(self.filming, first=-first)
             draw = filming.every > 0 and -first % filming.every < at_once

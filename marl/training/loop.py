@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from marl.config.settings import Config
-from marl.envs.registry import BATCHED
+from marl.envs.registry import is_batched
 from marl.envs.streams import Purpose
 from marl.errors import UsageError
 from marl.experience.pool import Pool
@@ -44,7 +44,7 @@ class Training:
         self.episodes = self._batches = 0
         self.env_changes: dict[str, Any] = {}
         self.stopped_because, self.is_over = "", False
-        self._savable = all(isinstance(source, str) and source in BATCHED for source in config.env)
+        self._savable = all(map(is_batched, config.env))
         self._mid_batch = False
         self._unclaimed: dict[str, Any] = {}
 
@@ -190,11 +190,12 @@ class Training:
         self.policy.load_state_dict(state["policy"])
         self.learner.load_state_dict(state["learner"])
         self.algorithm.load_state_dict(state["experience"])
-        for name, callback in self._named_callbacks().items():
+        callbacks = self._named_callbacks()
+        for name, callback in callbacks.items():
             if name in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][name])
         # Kept for a later resume that is given those callbacks again.
-        self._unclaimed = {name: own for name, own in state["callbacks"].items() if name not in self._named_callbacks()}
+        self._unclaimed = {name: own for name, own in state["callbacks"].items() if name not in callbacks}
         for name in self._unclaimed:
             self.console.notice(f"The run had a callback with state, {name}, and resumes without it.")
         self.averages.load_state_dict(loop["averages"])

@@ -14,6 +14,7 @@ from marl.references import is_code
 from marl.runs import checkpoints
 from marl.runs.folder import replacing
 from marl.runs.gifs import list_gifs
+from marl.training.environments import difference_to_a_policy
 from marl.training.loop import Training
 
 _MISFIT = (RuntimeError, ValueError, KeyError)  # how a state of another shape fails to load
@@ -110,8 +111,7 @@ def take_weights(training: Training, run: str) -> None:
 
 
 def _require_same_spaces(training: Training, saved: Mapping[str, Any]) -> None:
-    theirs, ours = (dataclasses.replace(spec, state_size=0) for spec in (EnvSpec(**saved["env"]), training.policy.spec))
-    if difference := theirs.difference(ours):
+    if difference := difference_to_a_policy(EnvSpec(**saved["env"]), training.policy.spec):
         raise UsageError(f"{saved['path']} and {training.env_labels[0]} differ in their {difference}.")
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import marl
-from tests.helpers import BRIEF, rows, saved
+from marl.envs.registry import STOCK
+from marl.training.environments import common_spec, require_same_spaces
+from tests.helpers import BRIEF, make_config, rows, saved
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 GAME = "marl/rendezvous-v0"
@@ -115,6 +117,14 @@ def test_a_curriculum_that_cannot_work_is_refused_at_the_start(train, tmp_path, 
     with pytest.raises(marl.UsageError, match=complaint):
         train("marl/relay-v0", curriculum=stages)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_curriculum_is_also_tried_on_the_environment_that_scores_it(monkeypatch):
+    monkeypatch.setitem(STOCK, GAME, "marl/bipedal-legs-v0")
+    spec = common_spec(make_config(GAME, eval_env=GAME))
+    with pytest.raises(marl.UsageError, match="Cannot evaluate on marl/bipedal-legs-v0"):
+        require_same_spaces(spec, make_config(GAME), {"max_cycles": 5})
+    require_same_spaces(spec, make_config(GAME, eval_env=GAME), {"max_cycles": 5})
 
 
 @pytest.mark.parametrize("size", [200, 5000])

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from numba import types
 from numba.core import event
 
 from marl.envs.walker.blocks import lay_grounds, run_blocks
+from marl.errors import say
 
 _TABLE, _INDICES = types.float32[:, ::1], types.int64[::1]
 
@@ -27,7 +27,7 @@ class _Announcer(event.Listener):
     def on_start(self, event: Any) -> None:
         if not self.said:
             self.said = True
-            print("note: Compiling the walker simulator. This takes half a minute, once.", file=sys.stderr, flush=True)
+            say("Compiling the walker simulator. This takes half a minute, once.")
 
     def on_end(self, event: Any) -> None:
         pass
@@ -59,6 +59,6 @@ def _compile(function: Callable[..., int], *parameters: Any) -> Any:
     try:
         compiled.enable_caching()  # beside the source or, if that is read-only, in the user's cache folder
     except RuntimeError:
-        print("note: No folder is writable, so every start compiles again. Set NUMBA_CACHE_DIR.", file=sys.stderr)
+        say("No folder is writable, so every start compiles again. Set NUMBA_CACHE_DIR.")
     compiled.compile((types.StarArgTuple(parameters),))
     return compiled
