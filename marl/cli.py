@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import marl
@@ -14,6 +15,7 @@ from marl.config.inspecting import EvalOptions, LoadOptions, WatchOptions
 from marl.config.layers import FIELDS, RESUME_SETTINGS, build_config, build_options, flag
 from marl.config.options import SWITCH
 from marl.config.settings import PPO_DEFAULTS, SECTIONS
+from marl.config.sweeping import SweepOptions
 from marl.envs.registry import DESCRIPTIONS
 from marl.errors import RunError, UsageError, did_you_mean
 
@@ -22,6 +24,7 @@ _RESUME_HELP = {
     "minutes": "minutes for this call",
     "env": "where the run's environment is now, if it has moved",
     "eval_env": "the same, for its --eval-env",
+    "observation_bonus": "the same, for its bonus function",
 }
 
 
@@ -81,6 +84,22 @@ def _train(preset: Mapping[str, Any], name: str | None, /, **given: Any) -> None
     start(config, name)
 
 
+def _resume(run: str, **given: Any) -> None:
+    folder = Path(run).expanduser()
+    if (folder / "sweep.toml").is_file():
+        from marl.sweeps.sweep import resume
+
+        resume(folder, given)
+    else:
+        marl.resume(run, **given)
+
+
+def _sweep(**given: Any) -> None:
+    from marl.sweeps.sweep import start
+
+    start(given)
+
+
 def _evaluate(run: str, as_json: bool = False, **options: Any) -> None:
     from marl.training.summary import evaluation_text
 
@@ -127,7 +146,7 @@ def _parser() -> _Parser:
 
     _add_settings(command("train", lambda **given: _train({}, None, **given), "train on any environment", False), {})
 
-    resume = command("resume", lambda run, **given: marl.resume(run, **given), "carry on from the latest checkpoint")
+    resume = command("resume", _resume, "carry on a run from its latest checkpoint, or a sweep")
     for name in RESUME_SETTINGS:
         _add_flag(resume, FIELDS[name], _RESUME_HELP.get(name, FIELDS[name].metadata["help"]))
 
@@ -143,6 +162,10 @@ def _parser() -> _Parser:
     export = command("export", _export, "write the whole policy as ONNX")
     export.add_argument("file", metavar="FILE.onnx", help="where to write it")
     _add_sections(export, [LoadOptions], {})
+
+    sweep = command("sweep", _sweep, "train over seeds and a grid of values, or search; then compare", takes_run=False)
+    _add_sections(sweep, [SweepOptions], {})
+    _add_settings(sweep, {})
 
     command("envs", _list_envs, "list the built-in environments", takes_run=False)
     return parser

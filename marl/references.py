@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from marl.errors import UsageError, did_you_mean, in_one_line
+
+# On another machine, this variable names a folder with copies of the files that references name.
+SHIPPED = "MARL_SHIPPED_CODE"
 
 _being_imported: list[str] = []
 
@@ -37,9 +41,9 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
     return found
 
 
-def is_code(thing: str | Callable[..., Any]) -> bool:
+def is_code(thing: object) -> bool:
     """As opposed to a registered id."""
-    return callable(thing) or ":" in thing
+    return callable(thing) or (isinstance(thing, str) and ":" in thing)
 
 
 def describe(thing: str | Callable[..., Any]) -> str:
@@ -75,11 +79,21 @@ def _import(where: str) -> ModuleType:
         sys.path.append("")
     try:
         with importing(where):
-            return _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+            return _import_file(_found(where)) if where.endswith(".py") else importlib.import_module(where)
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(f"Cannot import {where}: {in_one_line(error)}") from error
+
+
+def shipped_name(where: str) -> str:
+    return f"{hashlib.sha256(where.encode()).hexdigest()[:8]}/{Path(where).name}"
+
+
+def _found(where: str) -> Path:
+    if SHIPPED in os.environ and (copy := Path(os.environ[SHIPPED], shipped_name(where))).is_file():
+        return copy
+    return Path(where)
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -44,7 +44,7 @@ def restored(part: Any, state: Any) -> Any:
             raise ValueError(f"an array has the shape {state.shape}, not {part.shape}")
         part[...] = state
     elif hasattr(part, "copy_"):  # a tensor, which stays on its device
-        part.copy_(state)
+        part.copy_(part.new_tensor(state) if isinstance(state, np.ndarray) else state)
     elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)
     else:

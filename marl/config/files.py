@@ -42,11 +42,14 @@ def read_toml(path: str | os.PathLike) -> dict[str, Any]:
 
 def to_toml(config: Config) -> str:
     """Everything but `out`, so that `--config` with this text starts a new run."""
+    return toml_of({name: value for name, value in vars(config).items() if name != "out"})
+
+
+def toml_of(settings: Mapping[str, Any]) -> str:
     values: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for name, value in vars(config).items():
-        if name != "out":
-            single = isinstance(value, tuple) and len(value) == 1
-            values[name] = "none" if value is None else _plain(value[0] if single else value)
+    for name, value in settings.items():
+        single = isinstance(value, tuple) and len(value) == 1
+        values[name] = "none" if value is None else _plain(value[0] if single else value)
     return tomli_w.dumps(values)
 
 

@@ -102,7 +102,8 @@ def _text(value: Any) -> str:
 
 
 def _code(value: Any) -> Any:
-    return _require(callable(value) or (isinstance(value, str) and ":" in value and "nearest:" not in value), value)
+    is_name = isinstance(value, str) and ":" in value and "nearest:" not in value and not value.lstrip().startswith("{")
+    return _require(callable(value) or is_name, value)
 
 
 POSITIVE = number("a number above 0", lambda value: value > 0)

@@ -49,7 +49,9 @@ class RunConfig:
     copies: int = option(8, count(1), "copies of the environment that each worker steps as one batch")
     workers: int = option(0, count(0), "subprocesses that collect; 0 collects in this process")
     worker_timeout: float = option(300.0, POSITIVE, "seconds that a worker may take over one batch")
-    device: str = option("cpu", TEXT, "where the learner runs: auto, or a torch device")
+    cluster: str | None = option(None, NONE | TEXT, "run the workers on Ray: local, auto, or a cluster's address")
+    backend: str = option("marl", one_of("marl", "machin"), "whose code makes the updates: marl or machin")
+    device: str = option("cpu", TEXT, "where the learner and its replay are: auto, or a torch device")
     threads: int = option(1, count(1), "threads for the learner; PPO splits each minibatch among them")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
     init_from: str | None = option(None, NONE | TEXT, "start from the weights of this run's best checkpoint")
@@ -69,6 +71,7 @@ class WatchConfig:
         "episodes in an evaluation; none is 10, or 500 of a built-in game")
     eval_deterministic: bool = option(True, SWITCH, "evaluate the policy's best guess rather than its samples")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
+    wandb: str | None = option(None, NONE | TEXT, "mirror the run to this W&B project, or entity/project")
     checkpoint_seconds: float = option(50.0, NOT_NEGATIVE, "time between checkpoints; 0 saves after every batch")
     keep_checkpoints: int = option(3, count(1), "how many of the latest checkpoints to keep")
     gifs: bool = option(True, SWITCH, "record GIFs; a run ends with one of its best checkpoint")
@@ -128,8 +131,8 @@ class LearnerConfig:
         "a centralised critic reads each agent with shared weights, then pools them; good for agents that are alike")
     use_state: bool = option(False, SWITCH, "show env.state() to a centralised critic")
     reward_floor: float | None = option(None, NONE | number(), "raise lower rewards to this, for learning only")
-    observation_bonus: Mapping[str, float] | None = option(None, NONE | WEIGHTS,
-        "then add these entries of the agent's next observation, each times its weight, for learning only")
+    observation_bonus: Mapping[str, float] | Code | None = option(None, NONE | WEIGHTS | CODE,
+        "then add, for learning only, weighted entries of the agent's next observation, or your function of them")
     shaping_curve: list[list[float]] | None = option(None, NONE | CURVE,
         "how much of the floor and the bonus applies over the budget, as [progress, share] points; none is all")
     reward_scale: float = option(1.0, POSITIVE, "then multiply rewards by this, for learning only")
@@ -185,6 +188,10 @@ class PPOConfig(LearnerConfig):
 SECTIONS = (RunConfig, WatchConfig, PolicyConfig, LearnerConfig, DDPGConfig, PPOConfig)
 # Where PPO departs from the defaults above.
 PPO_DEFAULTS: dict[str, Any] = {"steps": 200_000, "max_grad_norm": 0.5, "action_penalty": 0.0}
+# What Machin's updates leave no choice in.
+_MACHIN = {"teams": "one", "action_penalty": 0.0}
+MACHIN_DDPG: dict[str, Any] = _MACHIN | {"objective": "team", "n_step": 1}
+MACHIN_PPO: dict[str, Any] = _MACHIN | {"target_kl": None, "normalise_values": False}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from marl.envs.batched import BatchedEnv, Outcome
 from marl.errors import RunError
 from marl.experience.behaviours import Greedy
+from marl.experience.bonus import Bonus
 from marl.experience.rollout import Episodes, Moves, Rollout
 from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.history import View, empty_history, remember
@@ -34,11 +34,11 @@ class Collector(Stateful):
         behaviour: Greedy,
         scores: Scorekeeper,
         first_lane: int = 0,
-        bonus: Mapping[str, float] | None = None,
+        bonus: Bonus | None = None,
     ) -> None:
         self.env, self.behaviour, self.scores = env, behaviour, scores
         self._policy, self._first_lane = behaviour.policy, first_lane
-        self._bonus = np.array([(bonus or {}).get(str(i), 0) for i in range(env.spec.observation_size)], np.float32)
+        self._bonus = bonus or Bonus(None, env.spec)
         self._view = self._begin(env.everyone)
 
     def collect(self, order: Order) -> Rollout:
@@ -98,7 +98,7 @@ class Collector(Stateful):
             choices=choice,
             actions=actions,
             rewards=shares,
-            bonuses=outcome.sight.observations @ self._bonus * view.alive,
+            bonuses=self._bonus(outcome.sight.observations, view.alive),
             raw_rewards=outcome.rewards,
             terminated=outcome.terminated,
             truncated=outcome.truncated,

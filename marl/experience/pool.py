@@ -13,6 +13,7 @@ from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Exploring, Greedy, Sampling
+from marl.experience.bonus import Bonus
 from marl.experience.camera import Filming
 from marl.experience.collector import Collector, Order
 from marl.experience.rollout import Rollout
@@ -27,8 +28,8 @@ class Pool(Protocol):
     def restart(self, changes: Mapping[str, Any], key: int) -> None:
         """Make the environments anew, with `changes` to their keyword arguments, and seeds that follow `key`."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """Only for built-in environments."""
+    def state_dict(self) -> dict[str, Any] | None:
+        """Only for built-in environments. None if the episodes in progress cannot be continued."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
@@ -37,6 +38,11 @@ class Pool(Protocol):
 
 def count_lanes(config: Config) -> int:
     return len(config.env) * max(config.workers, 1) * config.copies
+
+
+def lanes_of(config: Config, worker: int) -> np.ndarray:
+    """[environment, copy]"""
+    return np.arange(count_lanes(config)).reshape(len(config.env), -1, config.copies)[:, worker]
 
 
 def batch_options(spec: EnvSpec, config: Config, copies: int, seed: int, draw: bool) -> BatchOptions:
@@ -80,15 +86,15 @@ class LocalPool:
         config, worker, policy = self._config, self._worker, self._policy
         every = config.gif_every * config.gifs
         filming = Filming(every, first=every * worker // self._workers, strip=config.gif_strip)
-        self._collectors = []
+        self._collectors, bonus = [], Bonus(config.observation_bonus, policy.spec)
         with ExitStack() as stack:
             for index, (source, kwargs) in enumerate(config.environments):
                 seed = derive_seed(config.seed, Purpose.COPIES, index, worker, *keys)
                 options = batch_options(policy.spec, config, config.copies, seed, draw=every > 0)
                 env = stack.enter_context(build(source, {**kwargs, **changes}, options))
                 behaviour = self._behaviour(derive_seed(config.seed, Purpose.ACTING, index, worker, *keys))
-                scores, first_lane = Scorekeeper(env, policy, filming), (index * self._workers + worker) * config.copies
-                self._collectors.append(Collector(env, behaviour, scores, first_lane, config.observation_bonus))
+                scores, first_lane = Scorekeeper(env, policy, filming), int(lanes_of(config, worker)[index, 0])
+                self._collectors.append(Collector(env, behaviour, scores, first_lane, bonus))
             self._envs = stack.pop_all()
 
     def _behaviour(self, seed: int) -> Greedy:

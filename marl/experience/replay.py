@@ -1,10 +1,11 @@
 """Preallocated replay that stores each observation once, and rebuilds histories when it samples."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
+import torch
 
 from marl.arrays import Array, Arrays
 from marl.envs.spec import EnvSpec, Sight
@@ -12,6 +13,9 @@ from marl.errors import UsageError
 from marl.experience.rollout import Rollout
 from marl.negotiation.history import View, entries
 from marl.state import restored, state_of
+
+Batch = TypeVar("Batch", bound=Arrays)
+CPU = torch.device("cpu")
 
 
 @dataclass
@@ -29,9 +33,9 @@ class Transitions(Arrays):
 @dataclass
 class _Rows(Arrays):
     sight: Sight
-    actions: np.ndarray
-    rewards: np.ndarray
-    bonuses: np.ndarray
+    actions: Array
+    rewards: Array
+    bonuses: Array
     terminated: np.ndarray
     truncated: np.ndarray
 
@@ -41,19 +45,31 @@ class Replay:
 
     An episode's last observation gets a row in which nobody is alive. That row is never sampled, and no
     history or return reaches across it. The row at a lane's cursor holds what the copy sees now.
+
+    On any device but the CPU, the numbers are tensors there. The flags that sampling branches on stay in numpy.
     """
 
-    def __init__(self, spec: EnvSpec, size: int, lanes: int, depth: int, n_step: int) -> None:
+    def __init__(
+        self, spec: EnvSpec, size: int, lanes: int, depth: int, n_step: int, device: torch.device = CPU
+    ) -> None:
         self.depth, self.n_step, self.length = depth, n_step, size // lanes
         if self.length < (least := depth + n_step + 3):
             raise UsageError(f"--replay-size must be at least {least * lanes} for {lanes} copies.")
+        # Saving passes through main memory, so that needs the room too.
         needed, free = self.length * lanes * _bytes(_blank_rows(spec, 1)), psutil.virtual_memory().available
         if needed > free:
             raise UsageError(
                 f"A replay of {size:,} steps needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free. "
                 f"Lower --replay-size to {int(size * free / needed / 2):,} or so."
             )
-        self._rows = _blank_rows(spec, self.length * lanes)
+        self._device = device
+        try:
+            self._rows = self._placed(_blank_rows(spec, self.length * lanes))
+        except torch.OutOfMemoryError:
+            raise UsageError(
+                f"A replay of {size:,} steps needs {needed / 2**30:.1f} GiB, more than {device} has free. "
+                "Lower --replay-size."
+            ) from None
         self._cursors = np.zeros(lanes, np.int64)  # rows ever written in each lane
 
     @property
@@ -74,28 +90,36 @@ class Replay:
         oldest = self._cursors[lanes] - self.length + 1
         # Sequels first: where the episode goes on, the next move then fills in the same row.
         kept = (places + 1 >= oldest)[moves.cut]
-        self._rows.sight[self._index(lanes, places + 1)[moves.cut][kept]] = rollout.sequels[kept]
+        self._rows.sight[self._index(lanes, places + 1)[moves.cut][kept]] = self._placed(rollout.sequels[kept])
         rows = _Rows(moves.views, moves.actions, moves.rewards, moves.bonuses, moves.terminated, moves.truncated)
         kept = places >= oldest
-        self._rows[self._index(lanes, places)[kept]] = rows if kept.all() else rows[kept]
+        self._rows[self._index(lanes, places)[kept]] = self._placed(rows if kept.all() else rows[kept])
 
-    def cut(self) -> None:
+    def cut(self, lanes: np.ndarray | None = None) -> None:
         """End the episodes in progress as a time limit would, because their copies are about to start anew."""
-        rows, lanes = self._rows, np.arange(len(self._cursors))
-        lanes = lanes[(self._cursors > 0) & rows.sight.alive[self._index(lanes, self._cursors - 1)].any(1)]
+        rows, lanes = self._rows, np.arange(len(self._cursors)) if lanes is None else lanes
+        lanes = lanes[
+            (self._cursors[lanes] > 0) & rows.sight.alive[self._index(lanes, self._cursors[lanes] - 1)].any(1)
+        ]
         last, now = self._index(lanes, self._cursors[lanes] - 1), self._index(lanes, self._cursors[lanes])
         rows.truncated[last] |= rows.sight.alive[last] & rows.sight.alive[now]
         rows.sight.alive[now] = False
         self._cursors[lanes] += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"length": self.length, "cursors": self._cursors, "rows": state_of(self._in_use())}
+        rows = self._in_use().map(lambda array: array if isinstance(array, np.ndarray) else array.cpu().numpy())
+        return {"length": self.length, "cursors": self._cursors, "rows": state_of(rows)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["length"] != self.length:
             raise ValueError(f"its replay has {state['length']:,} rows a copy, not {self.length:,}")
         restored(self._cursors, state["cursors"])
         restored(self._in_use(), state["rows"])
+
+    def _placed(self, batch: Batch) -> Batch:
+        if self._device == CPU:
+            return batch
+        return batch.map(lambda array: array if array.dtype == bool else torch.as_tensor(array, device=self._device))
 
     def _in_use(self) -> _Rows:
         """A view of each lane, as far as any has been written."""

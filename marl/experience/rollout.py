@@ -1,7 +1,7 @@
 """What a collector hands back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -59,6 +59,8 @@ class Rollout:
     sequels: View  # what followed each cut row: at an episode's end, a truncation or a fragment's end
     episodes: Episodes  # those that finished
     steps: int  # environment steps, repeats included
+    # Lanes whose earlier episodes were lost with their worker, so that this batch does not continue them.
+    restarted: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     @property
     def observations(self) -> np.ndarray:

@@ -11,22 +11,15 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-import cloudpickle
-import numpy as np
-
 from marl.config.settings import Config
-from marl.envs.registry import export_registrations
 from marl.envs.spec import EnvSpec
-from marl.errors import RunError, UsageError, in_one_line
-from marl.experience.collector import Order
-from marl.experience.rollout import Rollout
-
-START_SECONDS = 120  # on top of the timeout: importing torch and compiling the simulator take a while
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+from marl.errors import RunError, UsageError
+from marl.experience.remote import START_SECONDS, RemotePool, answer_in, hung
+from marl.processes import ONE_THREAD
 
 # Before anything can print, take the two pipes for ourselves and point stdout at stderr.
 _BOOTSTRAP = """
@@ -40,44 +33,19 @@ serve(inbox, outbox)
 """
 
 
-class ProcessPool:
+class ProcessPool(RemotePool):
     def __init__(self, spec: EnvSpec, config: Config) -> None:
-        self._timeout = config.worker_timeout
-        registered = export_registrations()
-        try:
-            jobs = [
-                pickle.dumps((registered, cloudpickle.dumps((spec, config, worker))))
-                for worker in range(config.workers)
-            ]
-        except Exception as error:
-            raise UsageError(
-                f"The environment's factory cannot be sent to a worker ({in_one_line(error)}). "
-                "Make what it needs inside the factory, or use --workers 0."
-            ) from error
+        super().__init__(spec, config)
         self._processes: list[subprocess.Popen] = []
-        self._threads = ThreadPoolExecutor(config.workers)  # pipes have no timeouts, but waiting on threads does
+        self._threads = ThreadPoolExecutor(len(self._jobs))  # pipes have no timeouts, but waiting on threads does
         self._idle = False
         try:
-            for _ in jobs:
+            for _ in self._jobs:
                 self._processes.append(_spawn())
-            self._ask_all(jobs, self._timeout + START_SECONDS)
+            self._ask_all(self._jobs, self._timeout + START_SECONDS)
         except BaseException:
             self.close()
             raise
-
-    def collect(
-        self, weights: dict[str, np.ndarray], order: Order, meanwhile: Callable[[], None] = lambda: None
-    ) -> Rollout:
-        return Rollout.concatenate(self._call("collect", weights, order, meanwhile=meanwhile))
-
-    def restart(self, changes: Mapping[str, Any], key: int) -> None:
-        self._call("restart", changes, key)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part for state in self._call("state_dict") for name, part in state.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._call("load_state_dict", state)
 
     def close(self) -> None:
         if self._idle:  # let them close their environments
@@ -89,9 +57,8 @@ class ProcessPool:
             process.wait()
         self._threads.shutdown(wait=False)
 
-    def _call(self, method: str, *arguments: Any, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
-        """Call a method of each worker's own pool."""
-        return self._ask_all([pickle.dumps((method, arguments))] * len(self._processes), self._timeout, meanwhile)
+    def _answers(self, request: bytes, meanwhile: Callable[[], None]) -> list[Any]:
+        return self._ask_all([request] * len(self._processes), self._timeout, meanwhile)
 
     def _ask_all(
         self, requests: list[bytes], timeout: float, meanwhile: Callable[[], None] = lambda: None
@@ -102,10 +69,7 @@ class ProcessPool:
         done, late = wait(answers, min(timeout, threading.TIMEOUT_MAX), FIRST_EXCEPTION)
         results = [answer.result() for answer in answers if answer in done]
         if late:
-            raise RunError(
-                f"Worker {min(map(answers.index, late))} hung: it gave no answer in {timeout:g} seconds. "
-                "If the environment is only slow, raise --worker-timeout."
-            )
+            raise hung(min(map(answers.index, late)), timeout)
         self._idle = True
         return results
 
@@ -115,14 +79,12 @@ class ProcessPool:
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
-            failure, answer = pickle.load(process.stdout)
+            reply = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
             raise RunError(f"Worker {worker} died with exit code {code}{cause}.") from None
-        if failure is not None:
-            raise failure(f"Worker {worker} failed: {answer}")
-        return answer
+        return answer_in(reply, worker)
 
 
 def _spawn() -> subprocess.Popen:
@@ -130,6 +92,6 @@ def _spawn() -> subprocess.Popen:
         [sys.executable, "-B", "-u", "-c", _BOOTSTRAP, *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | _ONE_THREAD | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | ONE_THREAD | {"CUDA_VISIBLE_DEVICES": ""},
         start_new_session=True,  # Ctrl-C is the parent's to handle
     )

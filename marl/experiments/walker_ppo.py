@@ -12,27 +12,29 @@ _PRESET = {
     "minutes": 10,
     "workers": 2,
     "threads": 2,
-    "copies": 40,
-    "rollout_steps": 20_000,
+    # About one episode in each copy: a batch lasts as long as its longest, so restarting copies would stretch it.
+    "copies": 48,
+    "rollout_steps": 6000,
     "rounds": 1,
     "message_size": 4,
     "action_repeat": 2,
     "distribution": "squashed",
     "initial_std": 0.8,
     "epochs": 3,
-    "minibatches": 8,
-    "discount": 0.98,
+    "minibatches": 12,
+    # A short horizon values speed over safety. With a longer one, the team settles for a slow gait.
+    "discount": 0.95,
+    "gae_lambda": 0.85,
     "policy_lr": 2e-3,
     "entropy": 0.01,
     "entropy_schedule": "linear",
     "action_penalty": 0.002,
-    # Entry 2 is the hull's forward speed, which tells a walker more about its own gait than the load's does.
-    # Entry 28 is how far the load is ahead of it, against running out from under that.
-    "observation_bonus": {2: 3.0, 28: 1.5},
-    "reward_floor": -25,
-    # Falls cost in full at first, or the team learns to dive; and more again at the end, when a gait is made safe.
-    "shaping_curve": [[0.025, 0], [0.08, 1], [0.5, 1], [1, 0.6]],
+    "observation_bonus": "marl.envs.gait:good_form",
+    "reward_floor": -20,
+    # Falls cost more at first, or the team learns to dive; little while it gains speed; more again to make it safe.
+    "shaping_curve": [[0, 0.6], [0.05, 0.85], [0.15, 1], [0.72, 1], [0.88, 0.55]],
     "reward_scale": 0.1,
+    "eval_every": 2_500_000,
     "eval_episodes": 8,
     "gif_every": 6000,
 }

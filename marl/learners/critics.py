@@ -1,7 +1,6 @@
 """Critics. Each gives [sample, agent] values; the two kinds differ in what they are shown."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -168,5 +167,5 @@ def values_after(value: Callable[[View], Tensor], sequels: View, truncated: Tens
     An agent stopped by a time limit is valued as if it had stayed. Those who really do go on are valued
     without it, as they will act.
     """
-    values = value(replace(sequels, alive=sequels.alive | truncated))
+    values = value(sequels.as_if_staying(truncated))
     return value(sequels).where(sequels.alive, values) if mixed else values

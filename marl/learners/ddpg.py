@@ -16,7 +16,7 @@ from marl.learners.critics import any_mixed, make_critic, values_after
 from marl.learners.losses import live_mean, squared_error
 from marl.learners.optimiser import Optimiser, flatten, scheduled
 from marl.learners.returns import n_step_targets, shape_rewards, shaping_share
-from marl.negotiation.exchange import Draws
+from marl.negotiation.exchange import Draws, Exchange
 from marl.negotiation.history import View
 from marl.negotiation.team import TeamPolicy
 from marl.state import Stateful
@@ -42,8 +42,38 @@ class Situations(Arrays):
     actions: Array  # [sample, agent, action], from replay
 
 
+def critic_chance(policy: TeamPolicy, samples: int, rng: np.random.Generator, deviation: float) -> Chance:
+    in_use = policy.spec.layout.in_use
+    noise = np.zeros((samples, *in_use.shape), np.float32)
+    if deviation:
+        noise = rng.standard_normal(noise.shape, np.float32).clip(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
+        noise *= deviation * in_use
+    return Chance(policy.exchange.draw(samples, rng, deterministic=True), noise)
+
+
+def policy_chance(policy: TeamPolicy, samples: int, rng: np.random.Generator) -> Chance:
+    noise = rng.gumbel(size=(samples, *policy.spec.layout.exists.shape)).astype(np.float32)
+    return Chance(policy.exchange.draw(samples, rng), noise)
+
+
+def smoothed_actions(exchange: Exchange, features: Tensor, sight: Sight, chance: Chance, noisy: bool) -> Tensor:
+    """What a target is bootstrapped from."""
+    actions = exchange.head.greedy(exchange(features, sight, chance.draws).commit, sight.masks)
+    if noisy:
+        actions[..., : exchange.head.layout.continuous].add_(chance.noise).clamp_(-1, 1)
+    return actions.mul_(sight.alive[..., None])
+
+
+def soft_actions(
+    exchange: Exchange, features: Tensor, sight: Sight, chance: Chance, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Actions that a critic's slope can flow through, and the commitments behind them."""
+    commit = exchange(features, sight, chance.draws).commit
+    return exchange.head.relaxed(commit, sight.masks, temperature, chance.noise) * sight.alive[..., None], commit
+
+
 class DDPG(Stateful):
-    networks = ("critics", "target_critics", "target_exchange")
+    networks: tuple[str, ...] = ("critics", "target_critics", "target_exchange")
     saved = (*networks, "policy_optimiser", "critic_optimiser", "rng", "counts")
 
     def __init__(self, policy: TeamPolicy, config: DDPGConfig, centralised: bool, seed: int) -> None:
@@ -69,14 +99,15 @@ class DDPG(Stateful):
         self._shaping.fill_(shaping_share(config.shaping_curve, progress))
 
         mixed = any_mixed(batch.sequels, batch.truncated)
-        loss, gradient, mean_q, features = self._critic_pass(batch, self.critic_chance(len(batch.actions)), mixed)
+        chance = critic_chance(self.policy, len(batch.actions), self.rng, config.target_noise)
+        loss, gradient, mean_q, features = self._critic_pass(batch, chance, mixed)
         metrics = {"critic_loss": self.critic_optimiser.step(loss, gradient, config.critic_lr * pace)}
         metrics["value"] = mean_q.item()
         self.counts["critic_updates"] += 1
 
         if self.counts["critic_updates"] % config.policy_delay == 0:
             situations = Situations(features, batch.views.without_observations(), batch.actions)
-            loss, gradient = self._policy_pass(situations, self.policy_chance(len(features)))
+            loss, gradient = self._policy_pass(situations, policy_chance(self.policy, len(features), self.rng))
             metrics["policy_loss"] = self.policy_optimiser.step(loss, gradient, config.policy_lr * pace)
             self.counts["policy_updates"] += 1
 
@@ -100,32 +131,14 @@ class DDPG(Stateful):
         return sum(losses[1:], losses[0]), live_mean(values[0].detach(), alive)
 
     def policy_loss(self, batch: Situations, chance: Chance) -> Tensor:
-        config, exchange, sight = self.config, self.policy.exchange, batch.sight
-        commit = exchange(batch.features, sight, chance.draws).commit
-        actions = exchange.head.relaxed(commit, sight.masks, config.gumbel_temperature, chance.noise)
-        values = self.critics[0].of_new_actions(
-            batch.features, sight, actions * sight.alive[..., None], batch.actions, team=config.objective == "team"
-        )
+        config, features, sight = self.config, batch.features, batch.sight
+        actions, commit = soft_actions(self.policy.exchange, features, sight, chance, config.gumbel_temperature)
+        values = self.critics[0].of_new_actions(features, sight, actions, batch.actions, config.objective == "team")
         return live_mean(config.action_penalty * commit.square().mean(-1) - values, sight.alive)
 
-    def critic_chance(self, samples: int) -> Chance:
-        in_use = self.policy.spec.layout.in_use
-        noise = np.zeros((samples, *in_use.shape), np.float32)
-        if self.config.target_noise:
-            noise = self.rng.standard_normal(noise.shape, np.float32).clip(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
-            noise *= self.config.target_noise * in_use
-        return Chance(self.target_exchange.draw(samples, self.rng, deterministic=True), noise)
-
-    def policy_chance(self, samples: int) -> Chance:
-        noise = self.rng.gumbel(size=(samples, *self.policy.spec.layout.exists.shape)).astype(np.float32)
-        return Chance(self.policy.exchange.draw(samples, self.rng), noise)
-
     def _target(self, view: View, chance: Chance) -> Tensor:
-        exchange, features = self.target_exchange, self.policy.senses(view)
-        actions = exchange.head.greedy(exchange(features, view, chance.draws).commit, view.masks)
-        if self.config.target_noise:
-            actions[..., : exchange.head.layout.continuous].add_(chance.noise).clamp_(-1, 1)
-        actions *= view.alive[..., None]
+        features = self.policy.senses(view)
+        actions = smoothed_actions(self.target_exchange, features, view, chance, self.config.target_noise > 0)
         values = [critic(features, view, actions) for critic in self.target_critics]
         return torch.minimum(*values) if len(values) == 2 else values[0]
 

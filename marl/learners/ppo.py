@@ -41,7 +41,7 @@ class Lessons(Arrays):
 
 
 class PPO(Stateful):
-    networks = ("critic", "value_scale")
+    networks: tuple[str, ...] = ("critic", "value_scale")
     saved = (*networks, "policy_optimiser", "critic_optimiser", "rng", "counts")
 
     def __init__(self, policy: TeamPolicy, config: PPOConfig, centralised: bool, seed: int, threads: int = 1) -> None:

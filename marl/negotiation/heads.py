@@ -17,6 +17,7 @@ from marl.negotiation.roster import Roster
 
 _NEARLY_UNIFORM = 1.0  # the least concentration at which a Beta starts
 _INSIDE = 1 - 1e-6  # on the very edge, a Beta density has no logarithm and a tanh no inverse
+_FLAT = 5.0  # much further out, a sample could not be recovered from its tanh, and ratios would explode
 
 
 class ActionHead(nn.Module):
@@ -75,7 +76,7 @@ class ActionHead(nn.Module):
         else:
             noise = like(commit, rng.standard_normal(centre.shape, np.float32)) * self._spread()
             if self.is_squashed:
-                noise = (commit[..., : self.layout.continuous] + noise).tanh() - centre
+                noise = (self._before_tanh(commit) + noise).tanh() - centre
         return self.noisy(commit, masks, noise, 0.0, rng)
 
     def log_prob_and_entropy(self, commit: Tensor, masks: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +90,7 @@ class ActionHead(nn.Module):
                 entropies = beta.entropy() + math.log(2)
             else:
                 if self.is_squashed:  # the density before the tanh, whose slope would cancel in any ratio
-                    centre, values = commit[..., : self.layout.continuous], values.clamp(-_INSIDE, _INSIDE).atanh()
+                    centre, values = self._before_tanh(commit), values.clamp(-_INSIDE, _INSIDE).atanh()
                 normal = Normal(centre, self._spread(), validate_args=False)
                 densities, entropies = normal.log_prob(values), normal.entropy()
             log_prob, entropy = (densities * self.in_use).sum(-1), (entropies * self.in_use).sum(-1)
@@ -112,6 +113,9 @@ class ActionHead(nn.Module):
 
     def _centre(self, commit: Tensor) -> Tensor:
         return (commit[..., : self.layout.continuous] if self.layout.heads else commit).tanh()
+
+    def _before_tanh(self, commit: Tensor) -> Tensor:
+        return commit[..., : self.layout.continuous].clamp(-_FLAT, _FLAT)
 
     def _logits(self, commit: Tensor, masks: Tensor) -> Tensor:
         return self.layout.one_hots(commit).masked_fill(~masks, IMPOSSIBLE)

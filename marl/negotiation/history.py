@@ -1,8 +1,9 @@
 """What a team decides from: what it sees now, and what each agent remembers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from marl.arrays import Array
 from marl.envs.spec import EnvSpec, Sight
@@ -17,6 +18,10 @@ class View(Sight):
     def of(cls, sight: Sight, history: Array) -> "View":
         return cls(**{**vars(sight), "history": history})
 
+    def as_if_staying(self, truncated: Array) -> "View":
+        """With the agents that a time limit has just stopped still there, so that they can be valued."""
+        return replace(self, alive=self.alive | truncated)
+
     def without_observations(self) -> Sight:
         """For use beside the features made from them."""
         return Sight(self.observations[..., :0], self.alive, self.masks, self.positions, self.state)
@@ -27,9 +32,12 @@ def empty_history(spec: EnvSpec, copies: int, depth: int) -> np.ndarray:
     return np.zeros((copies, len(spec.agents), depth, entry), np.float32)
 
 
-def entries(observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray, kept: np.ndarray) -> np.ndarray:
+def entries(observations: Array, actions: Array, rewards: Array, kept: np.ndarray) -> Array:
     """[..., agent, entry] from encoded actions and each agent's share of the reward."""
     kept = kept[..., None]
+    if isinstance(observations, torch.Tensor):  # from a replay on a GPU
+        filled = torch.as_tensor(kept, dtype=torch.float32, device=observations.device)
+        return torch.cat([observations, actions, rewards[..., None], filled], -1) * filled
     return np.concatenate([observations, actions, rewards[..., None], kept], -1, dtype=np.float32) * kept
 
 

@@ -31,12 +31,12 @@ def require_unused(out: str) -> None:
     folder = Path(out).expanduser()
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--out {out} is a file. Name a folder.")
-    if found := [name for name in CONTENTS if os.path.lexists(folder / name)]:
+    if found := [name for name in (*CONTENTS, "sweep.toml") if os.path.lexists(folder / name)]:
         raise UsageError(f"{out} already holds a run ({found[0]}). Choose another --out.")
 
 
-def create(out: str | None, name: str, config_text: str) -> Path:
-    """Make the folder and its config.toml. Of two runs that want one folder, only one gets it."""
+def create(out: str | None, name: str, config_text: str, config_name: str = "config.toml") -> Path:
+    """Make the folder and its config. Of two runs that want one folder, only one gets it."""
     if out is not None:
         candidates: Iterator[Path] = iter([Path(out).expanduser()])
     else:
@@ -47,7 +47,7 @@ def create(out: str | None, name: str, config_text: str) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
             with (
                 contextlib.suppress(FileExistsError),
-                (folder / "config.toml").open("x", encoding="utf-8") as file,
+                (folder / config_name).open("x", encoding="utf-8") as file,
             ):
                 file.write(config_text)
                 return folder

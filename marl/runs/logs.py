@@ -4,9 +4,9 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,10 +30,18 @@ def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 yield (row if isinstance(row, dict) and "step" in row else {}), len(line)
 
 
+class Board(Protocol):
+    """Somewhere to watch the metrics."""
+
+    def write(self, step: int, metrics: Mapping[str, float], histograms: Mapping[str, np.ndarray]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Logs:
     """Whatever was logged after `step` is dropped: a resumed run is about to take those steps again."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, mirrors: Sequence[Board] = ()) -> None:
         self._files = {}
         for table in TABLES:
             path, seen, kept = folder / f"{table}.jsonl", 0, 0
@@ -42,7 +50,7 @@ class Logs:
                 kept = seen if row.get("step", math.inf) <= step else kept
             self._files[table] = path.open("ab", buffering=0)
             self._files[table].truncate(kept)
-        self._board = _Board(folder / "tensorboard", step)
+        self._boards: list[Board] = [_TensorBoard(folder / "tensorboard", step), *mirrors]
 
     def write(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         data = memoryview("".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -51,15 +59,17 @@ class Logs:
 
     def write_metrics(self, step: int, metrics: Mapping[str, float], histograms: Mapping[str, np.ndarray]) -> None:
         self.write("metrics", [{"step": step, **metrics}])
-        self._board.write(step, metrics, histograms)
+        for board in self._boards:
+            board.write(step, metrics, histograms)
 
     def close(self) -> None:
         for file in self._files.values():
             file.close()
-        self._board.close()
+        for board in self._boards:
+            board.close()
 
 
-class _Board:
+class _TensorBoard:
     """tensorboardX's records, written at once: its SummaryWriter queues them, and a crash would lose the queue."""
 
     def __init__(self, folder: Path, step: int) -> None:

@@ -15,6 +15,15 @@ def interquartile_mean(values: np.ndarray, axis: int = -1) -> Any:
     return ordered @ (2 * np.diff(edges))
 
 
+def gain_interval(scores: np.ndarray, baseline: np.ndarray) -> list[float] | None:
+    """The 95% bootstrap interval of the difference between two groups' interquartile means."""
+    if min(len(scores), len(baseline)) < 2:
+        return None
+    rng = np.random.default_rng(0)
+    ours, theirs = (interquartile_mean(rng.choice(group, (RESAMPLES, len(group)))) for group in (scores, baseline))
+    return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
+
+
 def bootstrap_interval(values: np.ndarray, statistic: Callable[..., Any]) -> list[Any] | None:
     """The 95% percentile interval of `statistic` over the last axis. One value has none."""
     if (count := values.shape[-1]) < 2:

@@ -19,9 +19,18 @@ from marl.training.environments import first_impressions
 SAMPLED_AT_ONCE = 2048  # transitions; sampling costs more for each call than for each of them
 
 
+class Learner(Protocol):
+    networks: tuple[str, ...]  # its attributes that --init-from takes
+    counts: dict[str, int]
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 class Algorithm(Protocol):
     @property
-    def learner(self) -> DDPG | PPO: ...
+    def learner(self) -> Learner: ...
 
     @property
     def bytes_to_save(self) -> int: ...
@@ -48,8 +57,9 @@ class OffPolicy(Stateful):
 
     def __init__(self, policy: TeamPolicy, config: Config) -> None:
         self._policy, self._config = policy, config
-        self.learner = DDPG(policy, config, config.centralised, derive_seed(config.seed, Purpose.LEARNING))
-        self.replay = Replay(policy.spec, config.replay_size, count_lanes(config), config.history, config.n_step)
+        self.learner = _learner(policy, config)
+        lanes = count_lanes(config)
+        self.replay = Replay(policy.spec, config.replay_size, lanes, config.history, config.n_step, policy.device)
 
     @property
     def bytes_to_save(self) -> int:
@@ -62,6 +72,7 @@ class OffPolicy(Stateful):
         return Order(budget.at_most(every), whole_episodes=False, random_steps=random_steps)
 
     def take(self, rollout: Rollout) -> None:
+        self.replay.cut(rollout.restarted)
         self.replay.add(rollout)
         self._policy.senses.update(rollout.moves.views.to(self._policy.device))
 
@@ -86,8 +97,7 @@ class OnPolicy(Stateful):
         self._policy, self._config = policy, config
         if config.normalise_observations:  # or the first batch would be learned in units that then change
             policy.senses.update(first_impressions(policy.spec, config).to(policy.device))
-        seed = derive_seed(config.seed, Purpose.LEARNING)
-        self.learner = PPO(policy, config, config.centralised, seed, config.threads)
+        self.learner = _learner(policy, config)
 
     def order(self, budget: Budget) -> Order:
         return Order(self._config.rollout_steps, whole_episodes=not self._config.fragments)
@@ -102,3 +112,15 @@ class OnPolicy(Stateful):
 
     def cut_episodes(self) -> None:
         pass  # every batch ends with its own cuts
+
+
+def _learner(policy: TeamPolicy, config: Config) -> Any:
+    seed = derive_seed(config.seed, Purpose.LEARNING)
+    if config.backend == "machin":
+        from marl.integrations.machin.ddpg import MachinDDPG
+        from marl.integrations.machin.ppo import MachinPPO
+
+        return (MachinPPO if config.on_policy else MachinDDPG)(policy, config, seed)
+    if config.on_policy:
+        return PPO(policy, config, config.centralised, seed, config.threads)
+    return DDPG(policy, config, config.centralised, seed)

@@ -26,6 +26,10 @@ class Console:
             width = max(map(len, rows))
             _show("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()))
 
+    def line(self, text: str) -> None:
+        if not self._quiet:
+            _show(text.rstrip())
+
     def notice(self, text: str) -> None:
         """Said once, even when quiet."""
         if text not in self._said:
@@ -55,8 +59,7 @@ class Console:
     def end_progress(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-        if not self._quiet:
-            _show("")
+        self.line("")
 
 
 def _show(text: str) -> None:

@@ -12,6 +12,7 @@ from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.errors import UsageError
 from marl.experience.behaviours import Greedy
+from marl.experience.bonus import Bonus
 from marl.experience.camera import Filming
 from marl.experience.collector import Collector, Order
 from marl.experience.pool import batch_options
@@ -50,6 +51,8 @@ def common_spec(config: Config) -> EnvSpec:
                 f"{names[0]} and {name} differ in their {difference}. "
                 "Environments trained on in turn need the same agents and spaces."
             )
+    blank = first.blank(1)
+    Bonus(config.observation_bonus, first)(blank.observations, blank.alive)  # a function that does not fit is refused
     changes: dict[str, Any] = {}
     _require_scorable(first, config, changes)
     for stage in config.curriculum or []:

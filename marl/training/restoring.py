@@ -36,20 +36,23 @@ def config_to_resume(folder: Path, saved: Mapping[str, Any], settings: Mapping[s
     for name in sorted(settings.keys() - RESUME_SETTINGS):
         raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
     written = build_config({"config": folder / "config.toml"})
-    for name in ("env", "eval_env"):
-        old, new = getattr(written, name), getattr(config, name)
-        if len(old) != len(new) or any(
-            a != b and not (is_code(a) and is_code(b)) for a, b in zip(old, new, strict=True)
-        ):
+    for name in ("env", "eval_env", "observation_bonus"):
+        if not _same_but_moved(getattr(written, name), getattr(config, name)):
             raise UsageError(
                 f"On resuming, {flag(name)} only says where the run's own code is now. "
-                f"For another environment, start a new run with --init-from {folder}."
+                f"For another, start a new run with --init-from {folder}."
             )
     if config.steps is not None and config.steps != written.steps and config.steps < saved["step"]:
         raise UsageError(f"--steps is the run's total, and it has already taken {saved['step']:,}.")
     if settings.get("minutes") and config.minutes is not None:
         return dataclasses.replace(config, minutes=saved["seconds"] / 60 + config.minutes)
     return config
+
+
+def _same_but_moved(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_same_but_moved, old, new))
+    return old == new or (is_code(old) and is_code(new))
 
 
 def carry_on(training: Training, saved: Mapping[str, Any], new_budget: bool) -> None:

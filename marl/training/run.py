@@ -16,10 +16,13 @@ from marl import references
 from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.layers import build_config
 from marl.config.settings import Code, Config
+from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.errors import RunError, UsageError
 from marl.experience.pool import LocalPool, Pool
 from marl.experience.workers import ProcessPool
+from marl.integrations import require_extras
+from marl.integrations.wandb import WandbMirror
 from marl.negotiation.team import TeamPolicy
 from marl.negotiation.topology import settle
 from marl.runs import checkpoints
@@ -96,18 +99,31 @@ def _assembled(config: Config, callbacks: Sequence[Callback]) -> Iterator[Traini
     """Everything that a run needs but its folder."""
     if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
         raise UsageError(f"callbacks must be a list of marl.Callback instances, not {callbacks!r}.")
-    device, spec = _device(config.device), common_spec(config)
+    require_extras(config)
+    device, spec = choose_device(config.device), common_spec(config)
     config = dataclasses.replace(config, topology=settle(config.topology, spec))
-    threads = 1 if config.on_policy else config.threads  # PPO runs threads of its own
+    threads = 1 if config.on_policy and config.backend == "marl" else config.threads  # our PPO runs threads of its own
     with using_threads(threads), torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(derive_seed(config.seed, Purpose.WEIGHTS))
         policy = TeamPolicy(spec, config).to(device)
         algorithm: Algorithm = (OnPolicy if config.on_policy else OffPolicy)(policy, config)
-        pool: Pool = (ProcessPool if config.workers else LocalPool)(spec, config)
-        with contextlib.closing(pool):
+        with contextlib.closing(_pool(spec, config)) as pool:
             training = Training(config, policy, algorithm, pool, Console(config.quiet))
             training.callbacks = [*_asked_for(training), *callbacks]
             yield training
+
+
+def _pool(spec: EnvSpec, config: Config) -> Pool:
+    if config.cluster is not None:
+        from marl.integrations.ray.pool import RayPool
+
+        return RayPool(spec, config, config.cluster)
+    return (ProcessPool if config.workers else LocalPool)(spec, config)
+
+
+def _logs(training: Training) -> Logs:
+    project = training.config.wandb
+    return Logs(training.path, training.steps, [] if project is None else [WandbMirror(project, training.path)])
 
 
 def _asked_for(training: Training) -> Iterator[Callback]:
@@ -128,7 +144,7 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
     for notice in summary.notices(training.config, training.policy.spec):
         console.notice(notice)
     try:
-        with training.interrupts, contextlib.closing(Logs(folder, training.steps)) as logs:
+        with training.interrupts, contextlib.closing(_logs(training)) as logs:
             training.callbacks = [*training.callbacks, Gifs(), Recording(logs), Saving(), Reporting()]
             training.budget.start(seconds_spent)
             training.run()
@@ -161,7 +177,7 @@ def _conclude(training: Training) -> Run:
     return Run(folder, training.steps, evaluation.mean_return)
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

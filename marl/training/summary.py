@@ -21,6 +21,9 @@ def opening(training: Training) -> dict[str, str]:
         f"{config.minutes:.4g} minutes" if config.minutes else "",
     ]
     where = f"in each of {config.workers} workers" if config.workers else "in this process"
+    if config.cluster is not None:
+        where = f"in each of {config.workers} Ray actors" if config.workers > 1 else "in a Ray actor"
+    backend = " by Machin" if config.backend == "machin" else ""
     return {
         "environment": f"{', '.join(env_labels)} ({config.copies} copies {where})",
         "scored on": ", ".join(labels(evaluation_environments(config))),
@@ -28,7 +31,7 @@ def opening(training: Training) -> dict[str, str]:
         "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items()) if len(teams) > 1 else "one",
         "topology": config.topology if isinstance(config.topology, str) else "your own",
         "negotiation": f"rounds {config.rounds}, message size {config.message_size}, history {config.history}",
-        "algorithm": f"{config.algo} for {' or '.join(filter(None, limits))}, seed {config.seed}",
+        "algorithm": f"{config.algo}{backend} for {' or '.join(filter(None, limits))}, seed {config.seed}",
         "device": str(policy.device),
         "run folder": f"{training.path}, from step {training.steps:,}" if training.steps else str(training.path),
     }
@@ -41,7 +44,8 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
     idle = [flag(f.name) for f in others if f.name not in shared and getattr(config, f.name) != f.default]
     if idle:
         yield f"{config.algo} does not use {', '.join(idle)}."
-    if lacking := [entry for entry in config.observation_bonus or {} if int(entry) >= spec.observation_size]:
+    weights = config.observation_bonus if isinstance(config.observation_bonus, Mapping) else {}
+    if lacking := [entry for entry in weights if int(entry) >= spec.observation_size]:
         yield f"--observation-bonus gets nothing from entry {', '.join(lacking)}: an observation is shorter than that."
 
 

@@ -6,7 +6,7 @@ import torch
 
 from marl.experience.replay import Replay
 from marl.learners.critics import any_mixed, make_critic, values_after
-from marl.learners.ddpg import DDPG, Situations
+from marl.learners.ddpg import DDPG, Situations, critic_chance, policy_chance
 from marl.learners.optimiser import Optimiser
 from tests.helpers import Rig, make_team, negotiate, random_view
 from tests.negotiation.test_exchange import HOPS
@@ -22,7 +22,7 @@ def setup(cast=STEADY, **settings):
 
 
 def critic_loss(learner, batch):
-    chance = learner.critic_chance(len(batch.actions)).to("cpu")
+    chance = critic_chance(learner.policy, len(batch.actions), learner.rng, learner.config.target_noise).to("cpu")
     return learner.critic_loss(batch, learner.policy.senses(batch.views), chance, mixed=False)[0]
 
 
@@ -89,7 +89,9 @@ def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_paramete
         actions[:, replaced] = new[:, replaced]
         expected -= learner.critics[0](features, batch.views, actions)[:, agent].mean() / 3
     weight = learner.policy.exchange.encoder.weight
-    actual = learner.policy_loss(Situations(features, batch.views, batch.actions), learner.policy_chance(32).to("cpu"))
+    actual = learner.policy_loss(
+        Situations(features, batch.views, batch.actions), policy_chance(learner.policy, 32, learner.rng).to("cpu")
+    )
     torch.testing.assert_close(
         torch.autograd.grad(actual, weight), torch.autograd.grad(expected, weight), atol=1e-8, rtol=1e-3
     )

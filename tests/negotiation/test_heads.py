@@ -58,6 +58,14 @@ def test_a_squashed_gaussian_is_one_before_the_tanh():
     assert log_probs.isfinite().all()
 
 
+@torch.no_grad()
+def test_a_squashed_ratio_stays_1_where_the_tanh_is_flat_and_the_action_cannot_change():
+    squashed, far = head(distribution="squashed"), torch.tensor([30.0, 0, 0, 0, 0, 0, 0])
+    sample = squashed.sample(COMMIT + far, MASKS, np.random.default_rng(0))
+    before, after = (squashed.log_prob_and_entropy(COMMIT + k * far, MASKS, sample)[0] for k in (1, 0.9))
+    assert sample[0, 0, 0] > 0.999 and before == after > -10
+
+
 def test_gumbel_softmax_peaks_as_often_as_the_policy_chooses_and_has_a_gradient():
     commit = COMMIT.repeat(2000, 1, 1).requires_grad_()
     gumbel = torch.tensor(np.random.default_rng(0).gumbel(size=(2000, 1, 2, 3)), dtype=torch.float32)

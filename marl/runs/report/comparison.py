@@ -1,6 +1,7 @@
 """The page for several runs. Those that differ only in their seeds form a group."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,34 +10,46 @@ from marl.runs.report.charts import Series, interval_chart, key, line_chart
 from marl.runs.report.markup import address, page, table, tag
 from marl.runs.report.record import Record
 from marl.runs.report.single import as_text
-from marl.runs.statistics import bootstrap_interval, interquartile_mean
+from marl.runs.statistics import bootstrap_interval, gain_interval, interquartile_mean
 
-_NO_BEARING = {
-    "seed",
-    "quiet",
-    "log_every",
-    "checkpoint_seconds",
-    "keep_checkpoints",
-    "worker_timeout",
-    "device",
-    "threads",
-}
-_NO_BEARING |= {"gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
+_NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout", "device"}
+_NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
 _METHOD = (
     "A run's score is its best checkpoint's mean return per agent, on seeds that did not choose it. A group's is the "
-    "interquartile mean over its runs, with a 95% bootstrap interval. With few seeds, that interval is too narrow."
+    "interquartile mean over its runs, with a 95% bootstrap interval. Its gain is over the first group, and is unclear "
+    "if that interval holds 0. With few seeds, these intervals are too narrow."
 )
+STANDINGS = ["group", "runs", "interquartile mean", "95% interval", "gain over the first", "95% interval"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    label: str
+    scores: np.ndarray
+    baseline: np.ndarray | None  # the first group's scores, unless this is that group
+
+    @property
+    def summary(self) -> tuple[np.ndarray, float, list[float] | None]:
+        return self.scores, interquartile_mean(self.scores), bootstrap_interval(self.scores, interquartile_mean)
+
+    def row(self) -> list[str]:
+        scores, middle, interval = self.summary
+        gain = ["", ""]
+        if self.baseline is not None and len(scores) and len(self.baseline):
+            gain = [f"{middle - interquartile_mean(self.baseline):+.4g}", _span(gain_interval(scores, self.baseline))]
+        return [self.label, str(len(scores)), f"{middle:.4g}" if len(scores) else "none yet", _span(interval), *gain]
+
+
+def standings(records: list[Record]) -> list[Standing]:
+    groups = grouped(records)
+    scores = [np.array([each.score for each in members if each.score is not None]) for members in groups.values()]
+    return [Standing(label, scores[index], scores[0] if index else None) for index, label in enumerate(groups)]
 
 
 def comparison_page(records: list[Record], folder: Path) -> str:
-    groups, summaries, rows = grouped(records), [], []
-    for index, (label, members) in enumerate(groups.items()):
-        scores = np.array([record.score for record in members if record.score is not None])
-        middle, interval = interquartile_mean(scores), bootstrap_interval(scores, interquartile_mean)
-        summaries.append((scores, middle, interval))
-        span = f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else "needs two seeds"
-        rows.append([key(index, label), len(scores), f"{middle:.4g}" if len(scores) else "none yet", span])
-
+    groups, ranked = grouped(records), standings(records)
+    summaries = [standing.summary for standing in ranked]
+    rows = [[key(index, standing.label), *standing.row()[1:]] for index, standing in enumerate(ranked)]
     figures = [interval_chart("Score of each run", summaries)] if all(len(each[0]) for each in summaries) else []
     for metric, title in (("eval_return", "Evaluation return, by step"), ("return", "Training return, by step")):
         figures += line_chart(title, [_band(label, members, metric) for label, members in groups.items()], 540, 240)
@@ -44,7 +57,7 @@ def comparison_page(records: list[Record], folder: Path) -> str:
     return page(
         f"{len(records)} runs compared",
         tag("p", _METHOD),
-        table(rows, ["group", "runs", "interquartile mean", "95% interval"]),
+        table(rows, STANDINGS),
         tag("h2", "Scores and learning"),
         tag("div", figures, class_="grid wide"),
         tag("h2", "Runs"),
@@ -62,8 +75,12 @@ def grouped(records: list[Record]) -> dict[str, list[Record]]:
     return groups
 
 
+def _span(interval: list[float] | None) -> str:
+    return f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else "needs two seeds"
+
+
 def _shown(record: Record, name: str) -> str:
-    value = record.config.get(name)
+    value = record.config.get(name, "marl" if name == "backend" else None)  # older runs do not name one
     # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
     return f"{value:.2g}" if name == "minutes" and isinstance(value, float) else as_text(value)
 

@@ -1,0 +1,37 @@
+"""The walker presets' `observation_bonus`. Saved configs name it, so it stays here under this name."""
+
+import numpy as np
+
+from marl.envs.walker.constants import LOAD_LENGTH_PER_WALKER, WALKER_SPACING
+
+# Entries of an observation, and how many a walker has alone and under a load.
+SPEED, HIPS, KNEES, LOAD_AHEAD = 2, [4, 9], [6, 11], 28
+ALONE, UNDER_A_LOAD = 24, 31
+LEEWAY = 0.2  # in load lengths
+
+
+def good_form(observations: np.ndarray) -> np.ndarray:
+    """[copy, walker]: for running fast, in place under the load, and upright. Nothing on any other task."""
+    if observations.shape[2] not in (ALONE, UNDER_A_LOAD):
+        return np.zeros(observations.shape[:2])
+    speed = observations[..., SPEED]  # 0.12 for each m/s
+    pace = np.maximum(speed, 0)
+    # Its own speed tells a walker more about its gait than the load's does. The cube keeps it from settling.
+    running = 3 * speed * (0.7 + 4 * pace**2)
+    return running * _in_place(observations) + _upright(observations) * np.clip(1.5 - 2 * pace, 0, 1)
+
+
+def _in_place(observations: np.ndarray) -> np.ndarray | float:
+    """From 0 to 1. Speed alone would pay a walker to run out from under the load."""
+    _, walkers, size = observations.shape
+    if size == ALONE:
+        return 1.0
+    places = ((walkers - 1) / 2 - np.arange(walkers)) * WALKER_SPACING / (LOAD_LENGTH_PER_WALKER * walkers)
+    return np.maximum(1 - ((observations[..., LOAD_AHEAD] - places) / LEEWAY) ** 2, 0)
+
+
+def _upright(observations: np.ndarray) -> np.ndarray:
+    """Up to 0.9, for no knee folded and no thigh raised. Without it, walkers learn to scoot along in a crouch."""
+    straightness = np.clip((observations[..., KNEES].min(-1) + 0.6) / 0.8, 0, 1)
+    raised = np.maximum(observations[..., HIPS].max(-1) - 0.7, 0) / 0.4
+    return 0.4 * straightness + 0.5 * (1 - raised)

@@ -1,0 +1,35 @@
+"""What `observation_bonus` adds to each agent's reward, for learning only."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from marl import references
+from marl.config.settings import Code
+from marl.envs.spec import EnvSpec
+from marl.errors import RunError, UsageError, in_one_line
+
+
+class Bonus:
+    def __init__(self, setting: Mapping[str, float] | Code | None, spec: EnvSpec) -> None:
+        self._function: Callable[[np.ndarray], np.ndarray]
+        if setting is None or isinstance(setting, Mapping):
+            weights = np.array([(setting or {}).get(str(i), 0) for i in range(spec.observation_size)], np.float32)
+            self._function = lambda observations: observations @ weights
+        else:
+            self._function = references.load(setting)
+
+    def __call__(self, observations: np.ndarray, acted: np.ndarray) -> np.ndarray:
+        """[copy, agent] from the observations [copy, agent, feature] that a decision led to."""
+        shown = observations.view()
+        shown.flags.writeable = False  # the policy is about to act on them
+        try:
+            bonuses = np.asarray(self._function(shown), np.float32)
+        except Exception as error:
+            raise UsageError(f"--observation-bonus failed on the shape {shown.shape}: {in_one_line(error)}") from error
+        if bonuses.shape != acted.shape:
+            raise UsageError(f"--observation-bonus returned the shape {bonuses.shape}, not {acted.shape}.")
+        bonuses = np.where(acted, bonuses, 0)
+        if not np.isfinite(bonuses).all():
+            raise RunError("--observation-bonus returned a NaN or an infinity.")
+        return bonuses

@@ -1,0 +1,60 @@
+"""The user's own Python files, packed for a machine that lacks them."""
+
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import marl
+from marl import references
+from marl.config.settings import Config
+from marl.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Parcel:
+    version: str
+    files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, configs: Iterable[Config]) -> "Parcel":
+        """The files that settings name, and every module loaded so far that is not from an installed package."""
+        files = {}
+        for reference in {reference for config in configs for reference in _code_in(config)}:
+            references.load(reference)  # and with it, whatever it imports
+            if (where := reference.rpartition(":")[0]).endswith(".py"):
+                files[references.shipped_name(where)] = Path(where).read_bytes()
+        return cls(marl.__version__, files | dict(_own_modules()))
+
+    def unpack(self, folder: Path) -> None:
+        """Make the files importable, in this process and in its children."""
+        if self.version != marl.__version__:
+            raise UsageError(f"A node has marl {marl.__version__}, and this machine has {self.version}.")
+        for name, source in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(source)
+        sys.path.append(str(folder))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
+        os.environ[references.SHIPPED] = str(folder)
+
+
+def _code_in(config: Config) -> Iterator[str]:
+    parts = (config.topology, config.proposer, config.reviser, config.critic, config.observation_bonus)
+    for value in (*config.env, *config.eval_env, *parts):
+        if isinstance(value, str) and ":" in value and value.rpartition(":")[2].replace(".", "_").isidentifier():
+            yield value
+
+
+def _own_modules() -> Iterator[tuple[str, bytes]]:
+    paths = sysconfig.get_paths()
+    installed = [paths["stdlib"], *site.getsitepackages(), site.getusersitepackages(), *marl.__path__]
+    prefixes = tuple(os.path.realpath(folder) + os.sep for folder in installed)
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_source = isinstance(file, str) and file.endswith(".py") and os.path.isfile(file)
+        if file and is_source and not name.startswith("__") and not os.path.realpath(file).startswith(prefixes):
+            suffix = "/__init__.py" if Path(file).name == "__init__.py" else ".py"
+            yield name.replace(".", "/") + suffix, Path(file).read_bytes()

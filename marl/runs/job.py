@@ -1,0 +1,61 @@
+"""Takes a run folder to its end in a subprocess, from wherever it has got to."""
+
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Protocol
+
+from marl.config.files import to_toml
+from marl.config.layers import flag
+from marl.config.settings import Config
+from marl.processes import ONE_THREAD, end_with_parent
+from marl.runs.folder import CONTENTS
+
+LOG = "log.txt"
+HOW_TO_RUN = ("device", "threads", "worker_timeout", "wandb")  # what a sweep may change when it resumes
+
+
+class Job(Protocol):
+    def poll(self) -> int | None:
+        """The run's exit status, or None while it goes on."""
+
+    def stop(self) -> None:
+        """Ask it to end soon, in a state that can be resumed."""
+
+
+class LocalJob:
+    def __init__(self, config: Config, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        if any(folder.glob("checkpoints/step_*.safetensors")):
+            arguments = ["resume", str(folder), *(f"{flag(name)}={getattr(config, name)}" for name in HOW_TO_RUN)]
+        else:  # it never started, or ended before it had saved anything
+            for path in (folder / name for name in CONTENTS):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            (folder / ".job.toml").write_text(to_toml(config), encoding="utf-8")
+            arguments = ["train", f"--config={folder / '.job.toml'}", f"--out={folder}"]
+        with (folder / LOG).open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "marl", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | (ONE_THREAD if config.threads == 1 else {}),
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+                preexec_fn=functools.partial(end_with_parent, signal.SIGTERM) if os.name == "posix" else None,
+            )
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+
+def cores_used(config: Config) -> int:
+    """Workers and the learner take turns, unless they overlap."""
+    overlap = config.overlap and not config.on_policy
+    return config.workers + config.threads if overlap else max(config.workers, config.threads)

@@ -1,0 +1,78 @@
+"""What a sweep is to run, as given on the command line and as kept in sweep.toml."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from marl.config.files import read_toml, toml_of
+from marl.config.layers import build_config, build_options, layered, read_values, users_settings
+from marl.config.settings import Config
+from marl.config.sweeping import Span, SweepOptions, read_axes
+from marl.errors import UsageError
+from marl.runs.job import HOW_TO_RUN
+
+FILE = "sweep.toml"
+SEEDS, TRIALS = 5, 20
+MAY_CHANGE = (*HOW_TO_RUN, "cluster", "quiet")  # when a sweep resumes
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: SweepOptions
+    settings: dict[str, Any]  # only those that the user chose, since defaults follow the algorithm
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Plan":
+        own = {field.name for field in dataclasses.fields(SweepOptions)}
+        options = build_options(SweepOptions, {name: value for name, value in given.items() if name in own})
+        if options.search and (options.grid or options.seeds):
+            raise UsageError("--search runs each trial once. Then give its best settings to --grid and --seeds.")
+        if options.trials and not options.search:
+            raise UsageError("--trials needs --search.")
+        return cls(options, users_settings({name: value for name, value in given.items() if name not in own}))
+
+    @classmethod
+    def read(cls, folder: Path, changes: Mapping[str, Any]) -> "Plan":
+        saved = read_toml(folder / FILE)
+        settings = read_values(saved.pop("settings", {}), f" in {folder / FILE}")
+        return cls(build_options(SweepOptions, saved), settings | read_values(changes))
+
+    def to_toml(self) -> str:
+        return toml_of(vars(self.options) | {"settings": self.settings})
+
+    def essence(self) -> tuple:
+        """What decides the results, as opposed to how they are reached."""
+        settings = {name: value for name, value in self.settings.items() if name not in MAY_CHANGE}
+        return self.axes, self.options.seeds or SEEDS, self.size, settings
+
+    @property
+    def axes(self) -> dict[str, Any]:
+        options = self.options
+        return read_axes(options.search, "--search") if options.search else read_axes(options.grid, "--grid")
+
+    @property
+    def size(self) -> int:
+        return self.options.trials or TRIALS if self.options.search else sum(1 for _ in self.grid())
+
+    def config(self, point: Mapping[str, Any], **how: Any) -> Config:
+        """Of one run. A cluster is for the sweep, not for each run's workers."""
+        return build_config(layered(self.settings, point) | {"cluster": None}, **how)
+
+    def grid(self) -> Iterator[dict[str, Any]]:
+        """Seed by seed, so that a sweep cut short is still balanced."""
+        first, axes = self.settings.get("seed", 0), self.axes
+        for seed, *values in itertools.product(range(first, first + (self.options.seeds or SEEDS)), *axes.values()):
+            yield {**dict(zip(axes, values, strict=True)), "seed": seed}
+
+    def samples(self) -> Iterator[dict[str, Any]]:
+        """Points to check before anything runs: a grid's combinations, or each choice that a search has."""
+        axes = {name: [axis.low] if isinstance(axis, Span) else axis for name, axis in self.axes.items()}
+        if self.options.search:
+            first = {name: values[0] for name, values in axes.items()}
+            yield first
+            yield from (first | {name: value} for name, values in axes.items() for value in values[1:])
+        else:
+            yield from (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

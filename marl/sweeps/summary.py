@@ -1,0 +1,51 @@
+"""What a sweep says in the terminal."""
+
+from pathlib import Path
+
+from marl.config.layers import spelled
+from marl.errors import say
+from marl.runs.job import LOG
+from marl.runs.report.comparison import STANDINGS, standings
+from marl.runs.report.record import Record
+from marl.sweeps.plan import Plan
+from marl.sweeps.sources import Source, Trial
+from marl.training.console import Console
+
+
+def opening(plan: Plan, trials: list[Trial], folder: Path) -> dict[str, str]:
+    settled = sum(trial.state != "waiting" for trial in trials)
+    return {
+        "search" if plan.options.search else "grid": " ".join(plan.options.search or plan.options.grid) or "seeds only",
+        "runs": f"{plan.size}, of which {settled} are over" if settled else str(plan.size),
+        "folder": str(folder),
+    }
+
+
+def announce(trial: Trial, source: Source, plan: Plan, console: Console) -> None:
+    if trial.state == "failed":
+        lines = (trial.folder / LOG).read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        errors = [line for line in lines if line.startswith("error: ")]
+        say(f"{trial.folder.name} failed: {(errors or lines or ['it was killed'])[-1]} (see {trial.folder / LOG})")
+        return
+    outcome = f"{Record.read(trial.folder).score:.4g}" if trial.state == "done" else trial.state
+    settled = sum(each.state != "waiting" for each in source.trials)
+    console.line(f"{settled}/{plan.size}  {trial.folder.name}  {outcome}  {_flags(trial) * bool(plan.options.search)}")
+
+
+def closing(plan: Plan, done: list[Trial], folder: Path) -> str:
+    records = [Record.read(trial.folder) for trial in done]
+    if plan.options.search:
+        score, best = max(((record.score or 0.0, index) for index, record in enumerate(records)))
+        rows = [
+            ["best", f"{done[best].folder.name}, {score:.4g}: {_flags(done[best])}"],
+            ["to check it", f"marl sweep --config {done[best].folder / 'config.toml'} --seed 100"],
+        ]
+    else:
+        rows = [STANDINGS, *(standing.row() for standing in standings(records))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    return "\n".join(["", *lines, "", f"report  {folder / 'report.html'}"])
+
+
+def _flags(trial: Trial) -> str:
+    return " ".join(spelled(name, value) for name, value in trial.point.items())

@@ -1,0 +1,193 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from marl.cli import main
+from marl.config.layers import flag
+from marl.runs.job import cores_used
+from marl.runs.statistics import gain_interval
+from marl.sweeps.plan import Plan
+from marl.sweeps.scheduler import Scheduler, Site
+from marl.sweeps.sources import Grid, Search
+from tests.experience.test_workers import gone, wait_until
+from tests.helpers import BRIEF, ROOT, make_config, rows, weights
+from tests.stage import Stage
+
+GAME = "marl/rendezvous-v0"
+FLAGS = [*(f"{flag(name)}={value}" for name, value in BRIEF.items()), "--no-gifs", "--jobs=2"]
+
+
+def test_a_grid_survives_an_interruption_and_answers_whether_negotiation_helps(train, tmp_path, capsys):
+    settings = {"algo": "mappo", "steps": 10_000, "copies": 50, "eval_episodes": 100}
+    call = ["sweep", "--env", GAME, "--grid", "rounds=0,1", "--seeds=2", "--jobs=2", "--no-gifs"]
+    call += [*(f"{flag(name)}={value}" for name, value in settings.items()), f"--out={tmp_path}/sweep"]
+    sweep = subprocess.Popen([sys.executable, "-m", "marl", *call], cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    run = tmp_path / "sweep/rounds-1_seed-0"
+    wait_until(lambda: len(list(run.glob("checkpoints/step_*.safetensors"))) > 1)
+    children = psutil.Process(sweep.pid).children()
+    sweep.send_signal(signal.SIGINT)
+    assert f"marl resume {tmp_path}/sweep" in sweep.communicate(timeout=60)[1] and sweep.returncode == 130
+    assert children and all(map(gone, children)) and not (run / "result.json").exists()
+
+    assert main(["resume", f"{tmp_path}/sweep"]) == 0
+    low, high = map(float, re.search(r"rounds 1 +2 .* \+\S+ +(\S+) to (\S+)\n", capsys.readouterr().out).groups())
+    assert 0.6 < low <= high < 1  # silence costs 10 / 12 an episode
+    assert "gain over the first" in (tmp_path / "sweep/report.html").read_text()
+    assert ", from step" in (run / "log.txt").read_text()
+    assert weights(run).equal(weights(train(GAME, **settings, rounds=1)))
+
+    before = (run / "log.txt").read_text()
+    assert main(call) == 0 and (run / "log.txt").read_text() == before
+    assert main([*call, "--history=2"]) == 2 and "holds another sweep" in capsys.readouterr().err
+
+
+def fragile(switch):
+    def strike(stage, observations, rewards):
+        if os.path.exists(switch):
+            raise KeyError("no such lever")
+
+    return Stage(on_step=strike)
+
+
+def test_a_failed_run_is_named_left_out_and_tried_again(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (tmp_path / "broken").touch()
+    kwargs = json.dumps([{"switch": str(tmp_path / name)} for name in ("broken", "sound")])
+    call = ["sweep", "--env=tests.sweeps.test_sweep:fragile", f"--grid=env-kwargs={kwargs}", "--seeds=1", *FLAGS]
+    assert main([*call, f"--out={tmp_path}/sweep"]) == 1
+    error = capsys.readouterr().err
+    assert "failed: KeyError: 'no such lever'" in error and "1 of 2 runs failed" in error
+    assert (tmp_path / "sweep/report.html").is_file() and len(list(tmp_path.glob("sweep/*/result.json"))) == 1
+    (tmp_path / "broken").unlink()
+    assert main(["resume", f"{tmp_path}/sweep"]) == 0
+    assert "2 runs compared" in (tmp_path / "sweep/report.html").read_text()
+
+
+def test_a_search_trains_what_optuna_chose(tmp_path, capsys):
+    axes = ["--search=policy_lr=1e-4..1e-2:log", "--search=hidden=8..12", "--search=twin_critics=true,false"]
+    assert main(["sweep", "--env", GAME, *axes, "--trials=2", *FLAGS, f"--out={tmp_path}"]) == 0
+    scores = {}
+    for trial in json.loads((tmp_path / "trials.json").read_text())["trials"]:
+        config = make_config(GAME, config=tmp_path / trial["name"] / "config.toml")
+        assert {name: getattr(config, name) for name in trial["point"]} == trial["point"]
+        assert 1e-4 <= config.policy_lr <= 1e-2 and 8 <= config.hidden <= 12 and rows(tmp_path / trial["name"])
+        scores[trial["name"]] = json.loads((tmp_path / trial["name"] / "result.json").read_text())["mean_return"]
+    assert len(scores) == 2 and re.search(f"best +{max(scores, key=scores.get)}", capsys.readouterr().out)
+
+
+class Pretend:
+    """A job that scores -|discount - 0.3|, in one evaluation each time that it is looked at."""
+
+    def __init__(self, config, folder):
+        self.config, self.folder, self.looks, self.stopped = config, folder, 0, False
+        folder.mkdir(exist_ok=True)
+        (folder / "config.toml").write_text("")
+        (folder / "evaluations.jsonl").write_text("")
+
+    def poll(self):
+        row = {"format_version": 1, "step": self.looks, "mean_return": -abs(self.config.discount - 0.3)}
+        if self.stopped:
+            return 130
+        if self.looks == 6:
+            (self.folder / "result.json").write_text(json.dumps(row))
+            return 0
+        self.looks += 1
+        with (self.folder / "evaluations.jsonl").open("a") as file:
+            print(json.dumps(row), file=file)
+
+    def stop(self):
+        self.stopped = True
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+
+
+def test_a_search_prunes_the_bad_closes_in_on_the_good_and_resumes(tmp_path, no_waiting):
+    plan = Plan.of({"env": GAME, "search": "discount=0..1", "trials": 30})
+
+    def launch(config, folder):
+        if folder.name == "trial_012" and not folder.exists():
+            folder.mkdir()
+            raise KeyboardInterrupt
+        launched.append(folder.name)
+        return Pretend(config, folder)
+
+    launched, first = [], Search(plan, tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        Scheduler(plan, first, Site(launch, lambda: 1), lambda _: None).run()
+    again = Search(plan, tmp_path)
+    Scheduler(plan, again, Site(launch, lambda: 1), lambda _: None).run()
+    assert launched == [f"trial_{number:03d}" for number in range(30)]
+    assert [trial.point for trial in again.trials[:13]] == [trial.point for trial in first.trials]
+
+    errors = np.array([abs(trial.point["discount"] - 0.3) for trial in again.trials])
+    done = np.array([trial.state == "done" for trial in again.trials])
+    for number in range(3, 30):
+        assert done[number] == (errors[number] <= np.median(errors[:number][done[:number]]))
+    assert 5 < done.sum() < 25 and np.median(errors[15:]) < 0.12  # blind guesses would have 0.25
+
+
+@pytest.mark.parametrize(("given", "most"), [({}, 5), ({"workers": 2}, 2), ({"workers": 9}, 1), ({"jobs": 7}, 7)])
+def test_runs_side_by_side_fit_the_cores(tmp_path, no_waiting, given, most):
+    plan, jobs, counts = Plan.of({"env": GAME, "seeds": 9, **given}), [], []
+
+    def launch(config, folder):
+        jobs.append(Pretend(config, folder))
+        counts.append(sum(not (job.folder / "result.json").exists() for job in jobs))
+        return jobs[-1]
+
+    Scheduler(plan, Grid(plan, tmp_path), Site(launch, lambda: 5), lambda _: None).run()
+    assert max(counts) == most and [job.config.seed for job in jobs] == list(range(9))
+    assert cores_used(make_config(workers=1, overlap=True)) == 2
+
+
+def test_each_combination_gets_its_own_algorithms_defaults_and_survives_its_file(tmp_path):
+    given = {"env": GAME, "grid": ["algo=ddpg,ppo", "drop-rate=0,1"], "seed": 7, "seeds": 2, "max_grad_norm": None}
+    (tmp_path / "sweep.toml").write_text(Plan.of(given).to_toml())
+    plan = Plan.read(tmp_path, {})
+    assert plan == Plan.of(given)
+    configs = [plan.config(point) for point in plan.grid()]
+    assert [(c.seed, c.steps, c.drop_rate, c.max_grad_norm) for c in configs] == [
+        (seed, steps, rate, None) for seed in (7, 8) for steps in (50_000, 200_000) for rate in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--grid round=0,1", "Did you mean rounds"),
+        ("--grid rounds", "such as rounds=0,1,2"),
+        ("--grid rounds=0,-1", "at least 0"),
+        ("--grid rounds=1,1.0", "each only once"),
+        ("--grid rounds=0..2", "use --search"),
+        ("--grid rounds=0 --grid rounds=1", "twice"),
+        ("--grid seed=0,1", "Use --seeds"),
+        ("--grid env=CartPole-v1,CartPol", "Unknown environment CartPol"),
+        ("--grid env_kwargs=[{", "not a JSON list"),
+        ("--search discount=0..1:log", "above 0 for :log"),
+        ("--search discount=1..0", "a lower number"),
+        ("--search rounds=0..2 --seeds 3", "each trial once"),
+        ("--trials 3", "needs --search"),
+        ("--device cuda:99", "cannot be used"),
+        ("--cluster local --init-from elsewhere", "only on this disk"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_runs(flags, complaint, tmp_path, capsys):
+    assert main(["sweep", "--env", GAME, *flags.split(), f"--out={tmp_path}/sweep"]) == 2
+    assert complaint in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_gains_interval_by_hand():
+    # Resampling two values gives each of them a quarter of the time, so the extremes are well over 2.5%.
+    assert gain_interval(np.array([10.0, 12.0]), np.array([1.0, 2.0])) == pytest.approx([8, 11])
+    assert gain_interval(np.array([10.0]), np.array([1.0, 2.0])) is None
