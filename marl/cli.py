@@ -16,7 +16,7 @@ from marl.config.layers import FIELDS, RESUME_SETTINGS, build_config, build_opti
 from marl.config.options import SWITCH
 from marl.config.settings import PPO_DEFAULTS, SECTIONS
 from marl.config.sweeping import SweepOptions
-from marl.envs.registry import DESCRIPTIONS
+from marl.envs.builtins import BUILTINS
 from marl.errors import RunError, UsageError, did_you_mean
 
 _RESUME_HELP = {
@@ -127,8 +127,8 @@ def _export(run: str, file: str, **options: Any) -> None:
 
 
 def _list_envs() -> None:
-    for name, description in DESCRIPTIONS.items():
-        print(f"{name:<28}{description}")
+    for name, builtin in BUILTINS.items():
+        print(f"{name:<28}{builtin.about}")
     print("\nAlso: PettingZoo ids (sisl/multiwalker-v10), Gymnasium ids (CartPole-v1), module:factory, file.py:factory")
 
 

@@ -12,17 +12,11 @@ Options = TypeVar("Options")
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 # What a resumed run may be given: a budget, how to run, and code that has moved or that a file cannot name.
-RESUME_SETTINGS: tuple[str, ...] = (
-    "steps",
-    "minutes",
-    "device",
-    "threads",
-    "worker_timeout",
-    "cluster",
-    "wandb",
-    "quiet",
+RESUME_SETTINGS = (
+    *("steps", "minutes"),
+    *("device", "threads", "worker_timeout", "cluster", "wandb", "quiet"),
+    *("env", "eval_env", "proposer", "reviser", "critic", "observation_bonus"),
 )
-RESUME_SETTINGS += ("env", "eval_env", "proposer", "reviser", "critic", "observation_bonus")
 
 
 def flag(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from marl.config.algorithms import ALGORITHMS
 from marl.config.options import (
     CODE,
     CURVE,
@@ -40,7 +41,7 @@ class RunConfig:
         "an id, module:factory or file.py:factory; repeat it to train on several in turn")
     env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
         "the environment's keyword arguments as JSON; once for all environments, or once for each")
-    algo: str = option("maddpg", one_of("ddpg", "maddpg", "ppo", "mappo"),
+    algo: str = option("maddpg", one_of(*ALGORITHMS),
         "ddpg or ppo with local critics; maddpg or mappo with centralised ones")
     steps: int | None = option(50_000, NONE | count(1), "stop after this many environment steps")
     minutes: float | None = option(None, NONE | POSITIVE, "stop after this many minutes")
@@ -198,11 +199,11 @@ MACHIN_PPO: dict[str, Any] = _MACHIN | {"target_kl": None, "normalise_values": F
 class Config(PPOConfig, DDPGConfig, PolicyConfig, WatchConfig, RunConfig):
     @property
     def on_policy(self) -> bool:
-        return self.algo in ("ppo", "mappo")
+        return ALGORITHMS[self.algo].on_policy
 
     @property
     def centralised(self) -> bool:
-        return self.algo in ("maddpg", "mappo")
+        return ALGORITHMS[self.algo].centralised
 
     @property
     def environments(self) -> list[Environment]:

@@ -16,37 +16,11 @@ from marl import references
 from marl.config.settings import Code, Environment
 from marl.envs.adapter import TURN_BASED, Adapter
 from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
+from marl.envs.builtins import BATCHED, BUILTINS, STOCK
 from marl.envs.parallel import SingleCopy
 from marl.errors import UsageError, did_you_mean, in_one_line
 
 _REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry]
-
-# Written as batches. Each class takes BatchOptions, then the environment's keyword arguments.
-GAMES = {
-    "marl/rendezvous-v0": "marl.envs.games.guessing:Rendezvous",
-    "marl/relay-v0": "marl.envs.games.guessing:Relay",
-    "marl/levers-v0": "marl.envs.games.levers:Levers",
-    "marl/recall-v0": "marl.envs.games.recall:Recall",
-}
-BATCHED = GAMES | {
-    "marl/multiwalker-v0": "marl.envs.walker.envs:Multiwalker",
-    "marl/bipedal-v0": "marl.envs.walker.envs:Bipedal",
-    "marl/bipedal-legs-fast-v0": "marl.envs.walker.envs:BipedalLegs",
-}
-STOCK = {  # what each simulated environment stands in for
-    "marl/multiwalker-v0": "sisl/multiwalker-v10",
-    "marl/bipedal-v0": "BipedalWalker-v3",
-    "marl/bipedal-legs-fast-v0": "marl/bipedal-legs-v0",
-}
-PARALLEL = {"marl/bipedal-legs-v0": "marl.envs.legs:bipedal_legs"}
-DESCRIPTIONS = {
-    "marl/rendezvous-v0": "two agents each see a number, and both must say the mean",
-    "marl/relay-v0": "only the first agent on a line sees the target, and all must say it",
-    "marl/levers-v0": "five strangers must each pull a different lever",
-    "marl/recall-v0": "only an agent's own past reward tells it which arm pays",
-    "marl/bipedal-legs-v0": "BipedalWalker-v3 with an agent for each leg",
-    **{simulated: f"{stock}, on the fast simulator" for simulated, stock in STOCK.items()},
-}
 
 
 def make_batched(
@@ -99,9 +73,9 @@ def stock_of(env: Code, kwargs: Mapping[str, Any]) -> Environment:
 
 def register_builtins() -> None:
     """Make `pettingzoo.make("parallel", "marl/...")` work."""
-    entry_points = {name: functools.partial(_single_copy, name) for name in BATCHED} | PARALLEL
-    for name, entry_point in entry_points.items():
+    for name, builtin in BUILTINS.items():
         if name not in pettingzoo.parallel_registry:
+            entry_point = functools.partial(_single_copy, name) if name in BATCHED else builtin.factory
             pettingzoo.register("parallel", name, entry_point)
 
 
@@ -129,7 +103,7 @@ def _single_copy(name: str, render_mode: str | None = None, **kwargs: Any) -> Si
 
 
 def _build_builtin(name: str, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
-    make = references.load(BATCHED[name])
+    make = references.load(BUILTINS[name].factory)
     supported = list(inspect.signature(make).parameters)[1:]
     for key in kwargs:
         if key not in supported:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marl.arrays import Arrays
-from marl.config.settings import PPOConfig
+from marl.config.settings import Config
 from marl.envs.spec import Sight
 from marl.experience.rollout import Moves
 from marl.learners.critics import any_mixed, make_critic, values_after
@@ -44,14 +44,14 @@ class PPO(Stateful):
     networks: tuple[str, ...] = ("critic", "value_scale")
     saved = (*networks, "policy_optimiser", "critic_optimiser", "rng", "counts")
 
-    def __init__(self, policy: TeamPolicy, config: PPOConfig, centralised: bool, seed: int, threads: int = 1) -> None:
+    def __init__(self, policy: TeamPolicy, config: Config, centralised: bool, seed: int) -> None:
         self.policy, self.config, self.rng = policy, config, np.random.default_rng(seed)
         self.critic = make_critic(policy, config, centralised, judges_actions=False)
         self.value_scale = Normaliser(policy.roster, 1).to(policy.device)
         self.policy_optimiser = Optimiser("policy", policy.exchange, policy.roster, config.max_grad_norm)
         self.critic_optimiser = Optimiser("critic", self.critic, policy.roster, config.max_grad_norm)
         tape = policy.can_be_taped and config.critic is None
-        self._passes = [Taped(self._gradients_of, policy.device, tape, kept=4) for _ in range(threads)]
+        self._passes = [Taped(self._gradients_of, policy.device, tape, kept=4) for _ in range(config.threads)]
         # These follow schedules. As tensors, they can change under a tape.
         self._clip, self._entropy = torch.zeros(2, device=policy.device)
         self.counts = {"critic_updates": 0, "policy_updates": 0}

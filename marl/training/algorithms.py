@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from marl import references
+from marl.config.algorithms import ALGORITHMS
 from marl.config.settings import Config
 from marl.envs.streams import Purpose, derive_seed
 from marl.experience.collector import Order
 from marl.experience.pool import count_lanes
 from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout
-from marl.learners.ddpg import DDPG
-from marl.learners.ppo import PPO
 from marl.negotiation.team import TeamPolicy
 from marl.state import Stateful
 from marl.training.budget import Budget
@@ -21,7 +21,7 @@ SAMPLED_AT_ONCE = 2048  # transitions; sampling costs more for each call than fo
 
 class Learner(Protocol):
     networks: tuple[str, ...]  # its attributes that --init-from takes
-    counts: dict[str, int]
+    counts: dict[str, int]  # "policy_updates" and, off policy, "critic_updates"
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -121,6 +121,4 @@ def _learner(policy: TeamPolicy, config: Config) -> Any:
         from marl.integrations.machin.ppo import MachinPPO
 
         return (MachinPPO if config.on_policy else MachinDDPG)(policy, config, seed)
-    if config.on_policy:
-        return PPO(policy, config, config.centralised, seed, config.threads)
-    return DDPG(policy, config, config.centralised, seed)
+    return references.load(ALGORITHMS[config.algo].learner)(policy, config, config.centralised, seed)

@@ -8,7 +8,8 @@ import numpy as np
 
 from marl.config.settings import Config, Environment
 from marl.envs.batched import BatchOptions
-from marl.envs.registry import GAMES, build, is_batched
+from marl.envs.builtins import GAMES
+from marl.envs.registry import build, is_batched
 from marl.envs.spec import EnvSpec
 from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Greedy, Sampling

@@ -31,11 +31,10 @@ def latest_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Path]]:
     return checkpoints.load_named(folder, "latest", None, skip), damaged
 
 
-def config_to_resume(folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
+def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     config = build_config({"config": folder / "config.toml", **settings})
     for name in sorted(settings.keys() - RESUME_SETTINGS):
         raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
-    written = build_config({"config": folder / "config.toml"})
     for name in ("env", "eval_env", "observation_bonus"):
         if not _same_but_moved(getattr(written, name), getattr(config, name)):
             raise UsageError(
@@ -70,7 +69,7 @@ def carry_on(training: Training, saved: Mapping[str, Any], new_budget: bool) -> 
         say("This run is over. To train on, give it a new budget: --steps or --minutes.")
 
 
-def tidy(training: Training, damaged: list[Path]) -> None:
+def tidy(training: Training, written: Config, damaged: list[Path]) -> None:
     """Clear away what came after the checkpoint, and note the new budget. `Logs` cuts its own files."""
     folder, config = training.path, training.config
     for path in damaged:
@@ -82,7 +81,6 @@ def tidy(training: Training, damaged: list[Path]) -> None:
         if gif.step > training.steps:
             gif.path.unlink()
     (folder / "result.json").unlink(missing_ok=True)
-    written = build_config({"config": folder / "config.toml"})
     if (written.steps, written.minutes) != (config.steps, config.minutes):
         with replacing(folder / "config.toml") as file:
             file.write(to_toml(dataclasses.replace(written, steps=config.steps, minutes=config.minutes)).encode())

@@ -85,12 +85,13 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
     folder = run_folder.existing(run)
     with run_folder.writing(folder):
         saved, damaged = restoring.latest_checkpoint(folder)
-        config, spent = restoring.config_to_resume(folder, saved, settings), saved["seconds"]
+        written = build_config({"config": folder / "config.toml"})
+        config, spent = restoring.config_to_resume(folder, written, saved, settings), saved["seconds"]
         with _assembled(config, callbacks) as training:
             training.path = folder
             restoring.carry_on(training, saved, new_budget=bool(settings.get("steps") or settings.get("minutes")))
             del saved  # it may hold a replay
-            restoring.tidy(training, damaged)
+            restoring.tidy(training, written, damaged)
             return _carry_out(training, spent)
 
 

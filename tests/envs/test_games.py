@@ -6,7 +6,7 @@ import pytest
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 import marl
-from marl.envs.registry import DESCRIPTIONS, GAMES
+from marl.envs.builtins import BUILTINS, GAMES
 
 
 def mean_reward(game, strategy, steps=10):
@@ -41,7 +41,7 @@ def test_the_known_strategies_get_the_known_scores(game, strategy, expected):
     assert mean_reward(f"marl/{game}-v0", strategy) == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.parametrize("name", DESCRIPTIONS)
+@pytest.mark.parametrize("name", BUILTINS)
 def test_built_ins_are_ordinary_pettingzoo_environments(name):
     parallel_api_test(pettingzoo.make("parallel", name), num_cycles=50)
     parallel_seed_test(lambda: pettingzoo.make("parallel", name), num_cycles=50)

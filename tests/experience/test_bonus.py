@@ -45,6 +45,8 @@ def test_the_walkers_bonus_is_whole_where_they_start_and_fades_as_they_stray(wal
     seen[..., 2], seen[..., [4, 9]], seen[..., [6, 11]] = 0.5, [0.9, 0], [0.5, -0.2]
     running, upright = 1.5 * 1.7, (0.2 + 0.25) / 2  # a thigh is half raised, and a knee half folded
     seen[..., 28] += np.array([0, 0.1, -0.3])[:, None]
-    np.testing.assert_allclose(good_form(seen), np.repeat([[1], [0.75], [0]], walkers, 1) * running + upright, atol=0.05)
+    np.testing.assert_allclose(
+        good_form(seen), np.repeat([[1], [0.75], [0]], walkers, 1) * running + upright, atol=0.05
+    )
     np.testing.assert_allclose(good_form(seen[..., :24]), running + upright, atol=1e-6)  # a walker with no load
     assert not good_form(seen[..., :5]).any()

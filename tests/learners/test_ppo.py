@@ -16,7 +16,7 @@ def setup(env, steps=1, whole_episodes=True, **settings):
     rig = Rig(env, **{"algo": "mappo", **settings})
     rollout = rig.collect(steps, whole_episodes)
     return (
-        PPO(rig.policy, rig.config, rig.config.centralised, 0, rig.config.threads),
+        PPO(rig.policy, rig.config, rig.config.centralised, 0),
         rollout.moves.to("cpu"),
         rollout.sequels.to("cpu"),
     )

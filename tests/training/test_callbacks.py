@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import marl
-from marl.envs.registry import STOCK
+from marl.envs.builtins import STOCK
 from marl.training.environments import common_spec, require_same_spaces
 from tests.helpers import BRIEF, make_config, rows, saved
 from tests.stage import COMINGS_AND_GOINGS, Stage

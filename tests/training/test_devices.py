@@ -13,6 +13,8 @@ import marl
 from tests.helpers import BRIEF, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*to a meta parameter")  # on the stand-in, that copy is real
+
 GAME = "marl/relay-v0"
 MAY_CROSS = {"aten::copy_", "aten::_to_copy"}
 INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
@@ -46,7 +48,9 @@ class StandIn(TorchDispatchMode):
                 storages[hidden._cdata].hidden = hidden
             return viewing(storages[hidden._cdata], tensor, "meta")
 
-        on_cpu = tree_map_only(torch.Tensor, real, kwargs) | ({"device": torch.device("cpu")} if "device" in kwargs else {})
+        on_cpu = tree_map_only(torch.Tensor, real, kwargs) | (
+            {"device": torch.device("cpu")} if "device" in kwargs else {}
+        )
         result = operation(*tree_map_only(torch.Tensor, real, args), **on_cpu)
         if operation._schema.is_mutable and isinstance(result, torch.Tensor):
             if torch.Tag.inplace_view in operation.tags:
@@ -83,7 +87,9 @@ class Placement(marl.Callback):
         self.devices = {training.policy.device.type}
         if replay := getattr(training.algorithm, "replay", None):
             batch = replay.sample(4, np.random.default_rng(0))
-            self.devices |= {part.device.type for part in (batch.views.observations, batch.views.history, batch.actions)}
+            self.devices |= {
+                part.device.type for part in (batch.views.observations, batch.views.history, batch.actions)
+            }
 
 
 def awkward():

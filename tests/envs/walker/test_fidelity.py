@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import marl
-from marl.envs.registry import STOCK
+from marl.envs.builtins import STOCK
 from marl.envs.walker import constants as c
 from tests.envs.walker.twins import (
     BIPEDAL,

@@ -10,7 +10,7 @@ import pettingzoo
 import pytest
 
 import marl
-from marl.envs.registry import STOCK
+from marl.envs.builtins import STOCK
 from marl.envs.walker import constants as c
 from marl.envs.walker import drawing
 from tests.envs.walker.twins import BIPEDAL, MULTIWALKER

@@ -1,0 +1,17 @@
+"""The values of `--algo`. A new algorithm is a file in marl/learners/, and a row here."""
+
+from typing import NamedTuple
+
+
+class Algo(NamedTuple):
+    learner: str  # a class that takes (policy, config, centralised, seed); named, since importing it imports torch
+    on_policy: bool  # it gets fresh batches through `updates`, not samples of replay through `update`
+    centralised: bool  # its critic sees every agent
+
+
+ALGORITHMS = {
+    "ddpg": Algo("marl.learners.ddpg:DDPG", on_policy=False, centralised=False),
+    "maddpg": Algo("marl.learners.ddpg:DDPG", on_policy=False, centralised=True),
+    "ppo": Algo("marl.learners.ppo:PPO", on_policy=True, centralised=False),
+    "mappo": Algo("marl.learners.ppo:PPO", on_policy=True, centralised=True),
+}
