@@ -7,7 +7,7 @@ import pytest
 from marl.cli import main
 from marl.integrations.ray.parcel import Parcel
 from tests.helpers import ROOT, rows, weights
-from tests.sealed import run_sealed
+from tests.sealed import namespace, run_sealed
 
 GAME = """
 import time
@@ -73,6 +73,7 @@ marl.train(lambda: Stage(on_step=crash), **BRIEF, cluster="local", quiet=True, c
 """
 
 
+@pytest.mark.skipif(not namespace(), reason="it takes away the file that keeps Ray from calling out")
 def test_a_local_cluster_keeps_to_itself_and_gives_up_on_an_environment_that_always_crashes(tmp_path):
     result = run_sealed("-c", LOCAL, cwd=tmp_path, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
     assert result.stdout.splitlines()[:2] == ["{'127.0.0.1'}", "True"], result.stderr

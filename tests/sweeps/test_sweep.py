@@ -113,7 +113,7 @@ def no_waiting(monkeypatch):
 
 
 def test_a_search_prunes_the_bad_closes_in_on_the_good_and_resumes(tmp_path, no_waiting):
-    plan = Plan.of({"env": GAME, "search": "discount=0..1", "trials": 30})
+    plan = Plan.of({"env": GAME, "search": "discount=0..1", "trials": 60})
 
     def launch(config, folder):
         if folder.name == "trial_012" and not folder.exists():
@@ -127,14 +127,14 @@ def test_a_search_prunes_the_bad_closes_in_on_the_good_and_resumes(tmp_path, no_
         Scheduler(plan, first, Site(launch, lambda: 1), lambda _: None).run()
     again = Search(plan, tmp_path)
     Scheduler(plan, again, Site(launch, lambda: 1), lambda _: None).run()
-    assert launched == [f"trial_{number:03d}" for number in range(30)]
+    assert launched == [f"trial_{number:03d}" for number in range(60)]
     assert [trial.point for trial in again.trials[:13]] == [trial.point for trial in first.trials]
 
     errors = np.array([abs(trial.point["discount"] - 0.3) for trial in again.trials])
     done = np.array([trial.state == "done" for trial in again.trials])
-    for number in range(3, 30):
+    for number in range(3, 60):
         assert done[number] == (errors[number] <= np.median(errors[:number][done[:number]]))
-    assert 5 < done.sum() < 25 and np.median(errors[15:]) < 0.12  # blind guesses would have 0.25
+    assert 10 < done.sum() < 50 and np.median(errors[30:]) < 0.12  # blind guesses would have 0.25
 
 
 @pytest.mark.parametrize(("given", "most"), [({}, 5), ({"workers": 2}, 2), ({"workers": 9}, 1), ({"jobs": 7}, 7)])

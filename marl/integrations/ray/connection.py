@@ -56,6 +56,12 @@ def _start_local(cpus: int, stack: contextlib.ExitStack) -> None:
     # this file in its home folder. So it gets a home of its own, and its workers get the real one back.
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="marl-ray-"))
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    tokens = Path.home() / ".ray"  # both homes must hold the same one
+    try:
+        tokens.mkdir(exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Ray keeps its token in {tokens}, which cannot be made: {error.strerror}.") from None
+    Path(home, ".ray").symlink_to(tokens)
     workers = {"env_vars": {"HOME": str(Path.home())}}
     private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback
     with (
