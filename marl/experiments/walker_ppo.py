@@ -32,7 +32,7 @@ _PRESET = {
     "observation_bonus": "marl.envs.gait:good_form",
     "reward_floor": -20,
     # Falls cost more at first, or the team learns to dive; little while it gains speed; more again to make it safe.
-    "shaping_curve": [[0, 0.6], [0.05, 0.85], [0.15, 1], [0.72, 1], [0.88, 0.55]],
+    "shaping_curve": [[0, 0.6], [0.05, 0.85], [0.15, 1], [0.5, 1], [0.75, 0.2]],
     "reward_scale": 0.1,
     "eval_every": 2_500_000,
     "eval_episodes": 8,
