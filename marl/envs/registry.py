@@ -1,6 +1,5 @@
 """From an ENV string or a factory to a batch of environments."""
 
-import contextlib
 import functools
 import importlib.util
 import inspect
@@ -8,7 +7,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
-import cloudpickle
 import gymnasium
 import pettingzoo
 
@@ -19,8 +17,6 @@ from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.builtins import BATCHED, BUILTINS, STOCK
 from marl.envs.parallel import SingleCopy
 from marl.errors import UsageError, did_you_mean, in_one_line
-
-_REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry]
 
 
 def make_batched(
@@ -77,24 +73,6 @@ def register_builtins() -> None:
         if name not in pettingzoo.parallel_registry:
             entry_point = functools.partial(_single_copy, name) if name in BATCHED else builtin.factory
             pettingzoo.register("parallel", name, entry_point)
-
-
-def export_registrations() -> list[dict[str, bytes]]:
-    """What this process has registered, for a worker: ids from the user's script exist nowhere else."""
-    exported: list[dict[str, bytes]] = [{} for _ in _REGISTRIES]
-    for registry, entries in zip(_REGISTRIES, exported, strict=True):
-        for name, entry in registry.items():
-            with contextlib.suppress(Exception):  # if the run needs it, the worker will say that it is unknown
-                entries[name] = cloudpickle.dumps(entry)
-    return exported
-
-
-def import_registrations(exported: list[dict[str, bytes]]) -> None:
-    for registry, entries in zip(_REGISTRIES, exported, strict=True):
-        for name, entry in entries.items():
-            if name not in registry:
-                with contextlib.suppress(Exception):
-                    registry[name] = cloudpickle.loads(entry)
 
 
 def _single_copy(name: str, render_mode: str | None = None, **kwargs: Any) -> SingleCopy:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from marl.config.files import FORMAT_VERSION
 from marl.config.inspecting import LoadOptions
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
-from marl.negotiation.history import View
+from marl.negotiation.history import View, entry_size
 from marl.negotiation.team import TeamPolicy
 from marl.runs.folder import replacing
-from marl.runs.policy import load_team
+from marl.runs.teams import load_team
 
 
 class _Step(nn.Module):
@@ -27,11 +27,11 @@ class _Step(nn.Module):
     def __init__(self, team: TeamPolicy) -> None:
         super().__init__()
         self.team, spec, config = team, team.spec, team.config
-        self._entry = spec.observation_size + spec.layout.width + 2
+        self._entry = entry_size(spec)
         # The last decision's history, observation and action; whether the agent took part; its rewards and steps since.
         self.parts = [config.history * self._entry, spec.observation_size, spec.layout.width, 1, 1, 1]
         self._draws = team.exchange.draw(1, np.random.default_rng(0), deterministic=True).to("cpu")
-        self._teammates = torch.as_tensor(team.roster.team_of[:, None] == team.roster.team_of).float()
+        self._teammates = torch.as_tensor(team.roster.teammates()).float()
 
     def forward(
         self, observations: Tensor, rewards: Tensor, alive: Tensor, memory: Tensor, masks: Tensor, positions: Tensor

@@ -126,7 +126,7 @@ class PooledCritic(nn.Module):
         self.encoder = GroupLinear(roster, inputs, hidden)
         self.own, self.pooled = (GroupLinear(roster, hidden, hidden, gain=1.0) for _ in range(2))
         self.last = GroupLinear(roster, hidden, 1, gain=0.1)
-        self.register_buffer("on_team", torch.as_tensor(roster.team_of[:, None] == roster.team_of).float(), False)
+        self.register_buffer("on_team", torch.as_tensor(roster.teammates()).float(), False)
 
     def forward(self, features: Tensor, sight: Sight, actions: Tensor | None = None) -> Tensor:
         codes = self._codes(features, sight, actions)

@@ -27,9 +27,12 @@ class View(Sight):
         return Sight(self.observations[..., :0], self.alive, self.masks, self.positions, self.state)
 
 
+def entry_size(spec: EnvSpec) -> int:
+    return spec.observation_size + spec.layout.width + 2
+
+
 def empty_history(spec: EnvSpec, copies: int, depth: int) -> np.ndarray:
-    entry = spec.observation_size + spec.layout.width + 2
-    return np.zeros((copies, len(spec.agents), depth, entry), np.float32)
+    return np.zeros((copies, len(spec.agents), depth, entry_size(spec)), np.float32)
 
 
 def entries(observations: Array, actions: Array, rewards: Array, kept: np.ndarray) -> Array:

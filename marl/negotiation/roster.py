@@ -24,6 +24,10 @@ class Roster:
         split = config.reward_split
         self.mix = float(split == "mean") if isinstance(split, str) else split
 
+    def teammates(self) -> np.ndarray:
+        """[agent, agent] bool, true on the diagonal too."""
+        return self.team_of[:, None] == self.team_of
+
     def split(self, rewards: np.ndarray, acted: np.ndarray) -> np.ndarray:
         """Each agent's share of [copy, agent] rewards. A team's mean is over those of it that acted."""
         rewards = rewards * acted

@@ -56,7 +56,7 @@ class Nearest(nn.Module):
     def __init__(self, count: int, roster: Roster) -> None:
         super().__init__()
         self.slots = max(1, min(count, max(map(len, roster.teams.values())) - 1))
-        teammates = torch.as_tensor(roster.team_of[:, None] == roster.team_of).fill_diagonal_(False)
+        teammates = torch.as_tensor(roster.teammates()).fill_diagonal_(False)
         self.register_buffer("teammates", teammates, persistent=False)
 
     def forward(self, sight: Sight) -> Neighbours:

@@ -3,23 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from marl import references
-from marl.config.settings import Code, PolicyConfig
+from marl.config.settings import Code
 from marl.envs.actions import to_native
-from marl.envs.spec import EnvSpec, Sight
-from marl.errors import UsageError, in_one_line, say
+from marl.envs.spec import Sight
+from marl.errors import UsageError
 from marl.experience.behaviours import Greedy, Sampling
 from marl.experience.rollout import Choice
 from marl.negotiation.history import View, empty_history, remember
 from marl.negotiation.team import TeamPolicy
 from marl.negotiation.trace import trace
-from marl.runs import checkpoints
+from marl.runs.teams import load_team
 
 
 @dataclasses.dataclass
@@ -129,14 +126,6 @@ class Policy:
         return _Decision(view, choice, choice.actions(view.alive), nobody.astype(np.float32), nobody)
 
 
-def describe_policy(team: TeamPolicy) -> dict[str, Any]:
-    """What `load_policy` needs, besides the weights, as JSON data."""
-    settings = {field.name: getattr(team.config, field.name) for field in dataclasses.fields(PolicyConfig)}
-    settings = {name: references.describe(value) if callable(value) else value for name, value in settings.items()}
-    env = dataclasses.replace(team.spec, topology=team.config.topology)  # a suggestion need not be plain data
-    return {"env": dataclasses.asdict(env), "policy": settings}
-
-
 def load_policy(
     run: str | os.PathLike,
     checkpoint: str | None = None,
@@ -151,23 +140,3 @@ def load_policy(
     `seed` drives lost offers, and actions that are not deterministic.
     """
     return Policy(load_team(run, checkpoint, proposer, reviser)[0], seed)
-
-
-def load_team(
-    run: str | os.PathLike, checkpoint: str | None, proposer: Code | None = None, reviser: Code | None = None
-) -> tuple[TeamPolicy, dict[str, Any]]:
-    """The team, and the checkpoint that it came from."""
-    saved = checkpoints.load_named(Path(run).expanduser(), checkpoint, ["policy"], lambda _, problem: say(problem))
-    own = {"proposer": proposer, "reviser": reviser}
-    for role, factory in own.items():
-        if saved["policy"][role] is not None and factory is None:
-            raise UsageError(
-                f"{run} trained with its own {role}, {saved['policy'][role]}. Give it as {role}= or --{role}."
-            )
-    with torch.random.fork_rng(devices=[]):
-        team = TeamPolicy(EnvSpec(**saved["env"]), PolicyConfig(**saved["policy"] | own))
-    try:
-        team.load_state_dict(saved["state"]["policy"])
-    except RuntimeError as error:
-        raise UsageError(f"The weights in {saved['path']} do not fit: {in_one_line(error)}") from error
-    return team.eval(), saved

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.config.files import read_toml, toml_of
-from marl.config.layers import build_config, build_options, layered, read_values, users_settings
+from marl.config.layers import build_config, build_options, read_values, users_settings
 from marl.config.settings import Config
 from marl.config.sweeping import Span, SweepOptions, read_axes
 from marl.errors import UsageError
@@ -16,6 +16,7 @@ from marl.runs.job import HOW_TO_RUN
 
 FILE = "sweep.toml"
 SEEDS, TRIALS = 5, 20
+BUDGET = ("steps", "minutes")
 MAY_CHANGE = (*HOW_TO_RUN, "cluster", "quiet")  # when a sweep resumes
 
 
@@ -32,7 +33,10 @@ class Plan:
             raise UsageError("--search runs each trial once. Then give its best settings to --grid and --seeds.")
         if options.trials and not options.search:
             raise UsageError("--trials needs --search.")
-        return cls(options, users_settings({name: value for name, value in given.items() if name not in own}))
+        plan = cls(options, users_settings({name: value for name, value in given.items() if name not in own}))
+        if plan.axes.keys() & BUDGET and not given.keys() & BUDGET:  # like a flag, an axis replaces a file's budget
+            plan.settings.update(dict.fromkeys(BUDGET))
+        return plan
 
     @classmethod
     def read(cls, folder: Path, changes: Mapping[str, Any]) -> "Plan":
@@ -59,7 +63,7 @@ class Plan:
 
     def config(self, point: Mapping[str, Any], **how: Any) -> Config:
         """Of one run. A cluster is for the sweep, not for each run's workers."""
-        return build_config(layered(self.settings, point) | {"cluster": None}, **how)
+        return build_config(self.settings | {**point, "cluster": None}, **how)
 
     def grid(self) -> Iterator[dict[str, Any]]:
         """Seed by seed, so that a sweep cut short is still balanced."""
@@ -68,11 +72,13 @@ class Plan:
             yield {**dict(zip(axes, values, strict=True)), "seed": seed}
 
     def samples(self) -> Iterator[dict[str, Any]]:
-        """Points to check before anything runs: a grid's combinations, or each choice that a search has."""
-        axes = {name: [axis.low] if isinstance(axis, Span) else axis for name, axis in self.axes.items()}
+        """Points to check before anything runs: a grid's combinations, or a search's ends and choices."""
+        axes = self.axes
         if self.options.search:
-            first = {name: values[0] for name, values in axes.items()}
+            first = {name: axis.low if isinstance(axis, Span) else axis[0] for name, axis in axes.items()}
             yield first
-            yield from (first | {name: value} for name, values in axes.items() for value in values[1:])
+            yield first | {name: axis.high for name, axis in axes.items() if isinstance(axis, Span)}
+            choices = {name: axis for name, axis in axes.items() if not isinstance(axis, Span)}
+            yield from (first | {name: value} for name, values in choices.items() for value in values[1:])
         else:
             yield from (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

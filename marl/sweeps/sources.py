@@ -14,6 +14,8 @@ from marl.runs.logs import read_rows
 from marl.runs.report.record import Record
 from marl.sweeps.plan import Plan
 
+TRIALS_FILE = "trials.json"
+
 
 @dataclass
 class Trial:
@@ -64,7 +66,7 @@ class Search:
     def __init__(self, plan: Plan, folder: Path) -> None:
         from marl.integrations.optuna import Study
 
-        self._folder, self._size, self._path = folder, plan.size, folder / "trials.json"
+        self._folder, self._size, self._path = folder, plan.size, folder / TRIALS_FILE
         self.trials = [Trial(folder / each["name"], each["point"], each["state"]) for each in self._saved()]
         self._study = Study(plan.axes, seed=plan.settings.get("seed", 0) + len(self.trials))
         self._looked_at: dict[Path, int] = {}

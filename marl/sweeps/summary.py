@@ -11,6 +11,8 @@ from marl.sweeps.plan import Plan
 from marl.sweeps.sources import Source, Trial
 from marl.training.console import Console
 
+_PASSING = ("note: Interrupted", "note: Compiling")  # no longer true once a run is over
+
 
 def opening(plan: Plan, trials: list[Trial], folder: Path) -> dict[str, str]:
     settled = sum(trial.state != "waiting" for trial in trials)
@@ -22,14 +24,28 @@ def opening(plan: Plan, trials: list[Trial], folder: Path) -> dict[str, str]:
 
 
 def announce(trial: Trial, source: Source, plan: Plan, console: Console) -> None:
+    log = trial.folder / LOG
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() if log.is_file() else []
+    for line in lines:
+        if line.startswith("note: ") and not line.startswith(_PASSING):
+            console.notice(line.removeprefix("note: "))
     if trial.state == "failed":
-        lines = (trial.folder / LOG).read_text(encoding="utf-8", errors="replace").strip().splitlines()
         errors = [line for line in lines if line.startswith("error: ")]
-        say(f"{trial.folder.name} failed: {(errors or lines or ['it was killed'])[-1]} (see {trial.folder / LOG})")
+        say(f"{trial.folder.name} failed: {(errors or lines or ['it was killed'])[-1]} (see {log})")
         return
     outcome = f"{Record.read(trial.folder).score:.4g}" if trial.state == "done" else trial.state
     settled = sum(each.state != "waiting" for each in source.trials)
     console.line(f"{settled}/{plan.size}  {trial.folder.name}  {outcome}  {_flags(trial) * bool(plan.options.search)}")
+
+
+def finished(plan: Plan, trials: list[Trial]) -> list[Trial]:
+    """In the grid's order, whichever seeds failed, since gains are over the first group."""
+    points = [] if plan.options.search else list(plan.samples())
+    groups = [trials[first :: len(points)] for first in range(len(points))] or [trials]
+    done = [[trial for trial in group if trial.state == "done"] for group in groups]
+    if not done[0] and any(done):
+        say("No run of the first combination finished, so gains are over the next one that did.")
+    return [trial for group in done for trial in group]
 
 
 def closing(plan: Plan, done: list[Trial], folder: Path) -> str:

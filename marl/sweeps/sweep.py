@@ -17,53 +17,62 @@ from marl.runs.report import write_report
 from marl.sweeps import summary
 from marl.sweeps.plan import FILE, MAY_CHANGE, Plan
 from marl.sweeps.scheduler import Scheduler, Site
-from marl.sweeps.sources import Grid, Search, Source
+from marl.sweeps.sources import TRIALS_FILE, Grid, Search, Source
 from marl.training.console import Console
-from marl.training.environments import common_spec
-from marl.training.run import choose_device
+from marl.training.run import rehearse
 
 
 def start(given: Mapping[str, Any]) -> None:
     """The same call with the same --out carries on."""
     plan = Plan.of(given)
     out, plan = plan.settings.get("out"), replace(plan, settings={k: v for k, v in plan.settings.items() if k != "out"})
-    configs = _checked(plan)
+    console = Console(plan.settings.get("quiet", False))
+    configs = _checked(plan, console)
     if out is not None and (Path(out).expanduser() / FILE).is_file():
         folder = Path(out).expanduser()
         if Plan.read(folder, {}).essence() != plan.essence():
             raise UsageError(f"{out} holds another sweep. Choose another --out, or go on with: marl resume {out}")
     else:
         if out is not None:
-            run_folder.require_unused(out)
+            _require_unused(out)
         folder = run_folder.create(out, "sweep", plan.to_toml(), FILE)
-    _carry_out(plan, configs, folder)
+    _carry_out(plan, configs, folder, console)
 
 
 def resume(folder: Path, changes: Mapping[str, Any]) -> None:
     for name in sorted(changes.keys() - MAY_CHANGE):
         raise UsageError(f"A resumed sweep cannot change {flag(name)}.")
     plan = Plan.read(folder, changes)
-    _carry_out(plan, _checked(plan), folder)
+    console = Console(plan.settings.get("quiet", False))
+    _carry_out(plan, _checked(plan, console), folder, console)
 
 
-def _checked(plan: Plan) -> list[Config]:
+def _require_unused(out: str) -> None:
+    """A sweep takes the folders in its own for its runs, and clears those that cannot be resumed."""
+    run_folder.require_unused(out)
+    for path in sorted(Path(out).expanduser().glob("[!.]*")):
+        if path.is_dir() or path.name == TRIALS_FILE:
+            raise UsageError(f"{out} already holds {path.name}. A sweep needs a folder of its own as --out.")
+
+
+def _checked(plan: Plan, console: Console) -> list[Config]:
     """A mistake should cost a second, not a place in the queue."""
-    cluster, console = plan.settings.get("cluster"), Console(quiet=True)
+    cluster = plan.settings.get("cluster")
     if plan.options.search:
         require_extra("tune", "--search", "optuna")
     configs = [plan.config(point, tell=console.notice) for point in plan.samples()]
     for config in configs:
         require_extras(replace(config, cluster=cluster))
-        common_spec(config)
-        if cluster is None:
-            choose_device(config.device)
-        elif config.init_from is not None:
-            raise UsageError("A sweep on a --cluster cannot use --init-from, whose run is only on this disk.")
+        if cluster is not None:
+            if config.init_from is not None:
+                raise UsageError("A sweep on a --cluster cannot use --init-from, whose run is only on this disk.")
+            config = replace(config, device="cpu", replay_size=min(config.replay_size, 10_000))  # nodes may have more
+        for notice in rehearse(config):
+            console.notice(notice)
     return configs
 
 
-def _carry_out(plan: Plan, configs: list[Config], folder: Path) -> None:
-    console = Console(configs[0].quiet)
+def _carry_out(plan: Plan, configs: list[Config], folder: Path, console: Console) -> None:
     with run_folder.writing(folder):
         source: Source = (Search if plan.options.search else Grid)(plan, folder)
         try:
@@ -73,7 +82,7 @@ def _carry_out(plan: Plan, configs: list[Config], folder: Path) -> None:
         except KeyboardInterrupt:
             say(f"Interrupted, and saved. To go on: marl resume {folder}")
             raise
-        if done := [trial for trial in source.trials if trial.state == "done"]:
+        if done := summary.finished(plan, source.trials):
             write_report([trial.folder for trial in done], folder / "report.html")
             console.line(summary.closing(plan, done, folder))
     if failed := [trial.folder.name for trial in source.trials if trial.state == "failed"]:

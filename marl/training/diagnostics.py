@@ -1,51 +1,13 @@
-"""Figures that say how training is going."""
-
-from collections.abc import Mapping
+"""Figures that say how a team is acting."""
 
 import numpy as np
 import torch
 
-from marl.experience.rollout import Episodes, Moves
-from marl.negotiation.roster import Roster
+from marl.experience.rollout import Moves
 from marl.negotiation.team import TeamPolicy
-from marl.state import Stateful
 
 SATURATED = 0.99
 SAMPLE_ROWS = 512
-
-
-class Averages(Stateful):
-    """Means of whatever was added since they were last taken."""
-
-    saved = ("_sums", "_counts")
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = {}
-        self._counts: dict[str, float] = {}
-
-    def add(self, name: str, total: float, count: float = 1) -> None:
-        if count:
-            self._sums[name] = self._sums.get(name, 0) + float(total)
-            self._counts[name] = self._counts.get(name, 0) + float(count)
-
-    def add_each(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self.add(name, value)
-
-    def add_episodes(self, prefix: str, episodes: Episodes, agents: list[str], env: str | None) -> None:
-        """The team's mean, each agent's own, and the mean again under the environment's name, if given."""
-        name = f"{prefix}return"
-        self.add(f"{prefix}episode_length", episodes.lengths.sum(), len(episodes.lengths))
-        for key in [name] if env is None else [name, f"{name}_by_env/{env}"]:
-            self.add(key, episodes.mean_returns.sum(), len(episodes.lengths))
-        for agent, total, count in zip(agents, episodes.returns.sum(0), episodes.present.sum(0), strict=True):
-            self.add(f"{name}_by_agent/{agent}", total, count)
-
-    def take(self) -> dict[str, float]:
-        means = {name: total / self._counts[name] for name, total in self._sums.items()}
-        self._sums.clear()
-        self._counts.clear()
-        return means
 
 
 @torch.no_grad()
@@ -68,39 +30,3 @@ def describe_actions(policy: TeamPolicy, moves: Moves, sampled: bool) -> tuple[d
     for name, (parameter, real) in policy.exchange.head.distribution(commits, views.masks, sampled).items():
         histograms[f"distribution/{name}"] = parameter[real & views.alive[..., None]].cpu().numpy()
     return metrics, {name: values for name, values in histograms.items() if values.size}
-
-
-class Rivalry:
-    """Notices teammates whose rewards move against each other, window after window."""
-
-    WINDOW, PATIENCE, CORRELATION = 500, 3, -0.25
-
-    def __init__(self, roster: Roster) -> None:
-        self._agents = roster.agents
-        self._teammates = roster.team_of[:, None] == roster.team_of
-        self._streaks = np.zeros(self._teammates.shape, int)
-        self._sums = np.zeros((4, *self._teammates.shape))  # of 1, x, x^2 and x*y, where both agents acted
-        self._rows, self._warned = 0, False
-
-    def warning(self, moves: Moves) -> str | None:
-        """Take in more steps. Returns a warning at most once."""
-        if self._warned or len(self._agents) == 1:
-            return None
-        rewards, alive = moves.raw_rewards.astype(float), moves.views.alive.astype(float)
-        self._sums += [alive.T @ alive, rewards.T @ alive, rewards.T**2 @ alive, rewards.T @ rewards]
-        self._rows += len(rewards)
-        if self._rows < self.WINDOW:
-            return None
-        _, mean, square, product = self._sums / np.maximum(self._sums[0], 1)
-        variance = np.where(square - mean**2 > 1e-9 * square, square - mean**2, 0)
-        scale = np.sqrt(variance * variance.T)
-        mirrored = product < -0.99 * np.sqrt(square * square.T)  # zero-sum, even if neither reward ever moves
-        opposed = self._teammates & (mirrored | (product - mean * mean.T < self.CORRELATION * scale))
-        # Otherwise a window in which a reward never moved says nothing either way.
-        self._streaks = np.where(mirrored | (scale > 0), (self._streaks + 1) * opposed, self._streaks)
-        self._sums[:], self._rows = 0, 0
-        if self._streaks.max() < self.PATIENCE:
-            return None
-        self._warned = True
-        first, second = (self._agents[i] for i in np.argwhere(self._streaks >= self.PATIENCE)[0])
-        return f"{first} and {second} are teammates, but one gains as the other loses. Consider --teams by-name."

@@ -22,7 +22,7 @@ from marl.experience.camera import Filming
 from marl.negotiation.team import TeamPolicy
 from marl.runs.folder import existing, replacing
 from marl.runs.gifs import name_gif, write_gif
-from marl.runs.policy import load_team
+from marl.runs.teams import load_team
 from marl.runs.videos import require_mp4, write_mp4
 from marl.training.environments import evaluation_environments, labels, require_playable
 from marl.training.evaluation import Trial, default_episodes, evaluation_of

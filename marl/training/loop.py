@@ -18,10 +18,10 @@ from marl.experience.pool import Pool
 from marl.experience.rollout import Episodes
 from marl.negotiation.team import TeamPolicy
 from marl.training.algorithms import Algorithm
+from marl.training.averages import Averages
 from marl.training.budget import Budget, Clock, Interval
 from marl.training.callbacks.base import Callback, Episode
 from marl.training.console import Console
-from marl.training.diagnostics import Averages
 from marl.training.environments import labels, require_same_spaces
 from marl.training.evaluation import Evaluator
 from marl.training.interrupts import Interrupts

@@ -32,11 +32,14 @@ from marl.runs.report import write_report
 from marl.training import restoring, summary
 from marl.training.algorithms import Algorithm, OffPolicy, OnPolicy
 from marl.training.callbacks.base import Callback
-from marl.training.callbacks.keeping import Gifs, ObservationSample, keep_gifs
-from marl.training.callbacks.recording import Recording, Reporting
+from marl.training.callbacks.keeping import Gifs, keep_gifs
+from marl.training.callbacks.recording import Recording
+from marl.training.callbacks.reporting import Reporting
+from marl.training.callbacks.sampling import ObservationSample
 from marl.training.callbacks.saving import Saving
 from marl.training.callbacks.steering import Curriculum, StopAtScore, StopOnPlateau
 from marl.training.console import Console
+from marl.training.devices import choose_device
 from marl.training.environments import common_spec
 from marl.training.loop import Training
 from marl.training.threads import using_threads
@@ -93,6 +96,14 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
             del saved  # it may hold a replay
             restoring.tidy(training, written, damaged)
             return _carry_out(training, spent)
+
+
+def rehearse(config: Config) -> list[str]:
+    """Raise what `start` would raise before it trains, and return what it would remark on. Nothing is written."""
+    with _assembled(dataclasses.replace(config, workers=0, copies=1), []) as training:
+        if config.init_from is not None:
+            restoring.take_weights(training, config.init_from)
+        return list(summary.notices(config, training.policy.spec))
 
 
 @contextlib.contextmanager
@@ -176,14 +187,3 @@ def _conclude(training: Training) -> Run:
     write_report([folder], folder / "report.html")
     training.console.table(summary.closing(training, result, gifs))
     return Run(folder, training.steps, evaluation.mean_return)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, dtype=torch.float64, device=name).cpu()
-    except Exception as error:  # each backend has its own way of being absent
-        reason = str(error).splitlines()[0].partition(". ")[0]
-        raise UsageError(f"--device {name} cannot be used here: {reason}. Try --device cpu.") from error
-    return torch.device(name)

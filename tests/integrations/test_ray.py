@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from marl.cli import main
+from marl.integrations.ray.mirror import Watcher, apply
 from marl.integrations.ray.parcel import Parcel
 from tests.helpers import ROOT, rows, weights
 from tests.sealed import namespace, run_sealed
@@ -42,6 +43,8 @@ def test_two_nodes_with_no_shared_code(tmp_path):
     np.testing.assert_array_equal(after, before + np.array([0, 1, 0]))
 
     run = tmp_path / "sweep/seed-0"
+    assert facts["interrupted"] == 130 and facts["saved_on_interrupt"] >= facts["saved_before"] > 0
+    assert f"Interrupted at step {facts['saved_on_interrupt']}, and saved" in facts["log"]
     assert facts["sweep"] == 0 and "lost its node, and goes on" in result.stderr
     assert ", from step" in (run / "log.txt").read_text() and (tmp_path / "sweep/report.html").is_file()
     steps = [row["step"] for row in rows(run)]
@@ -78,6 +81,21 @@ def test_a_local_cluster_keeps_to_itself_and_gives_up_on_an_environment_that_alw
     result = run_sealed("-c", LOCAL, cwd=tmp_path, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
     assert result.stdout.splitlines()[:2] == ["{'127.0.0.1'}", "True"], result.stderr
     assert "RunError: Worker 0 was lost 2 times in a row" in result.stderr
+
+
+def test_a_mirror_follows_a_log_that_is_cut_and_then_grows_and_sends_only_what_is_new(tmp_path):
+    here, there = tmp_path / "here", tmp_path / "there"
+    for folder in (here, there):
+        apply({"metrics.jsonl": (0, b"1234"), "checkpoints/old": (0, b"x")}, folder)
+    watcher = Watcher(there)
+    watcher.skip()
+    (there / "checkpoints/old").unlink()
+    for log, sent in ((b"12abc", (0, b"12abc")), (b"12abcde", (5, b"de"))):
+        (there / "metrics.jsonl").write_bytes(log)
+        changes = watcher.changes()
+        apply(changes, here)
+        assert changes["metrics.jsonl"] == sent and (here / "metrics.jsonl").read_bytes() == log
+    assert not watcher.changes() and not (here / "checkpoints/old").exists()
 
 
 def test_an_address_that_is_not_one_is_refused(capsys, tmp_path):

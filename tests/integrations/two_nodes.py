@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -49,10 +50,18 @@ class Saboteur(marl.Callback):
         np.save("transitions.npy", [batch.views.observations[:, 0], batch.sequels.observations[:, 0]])
 
 
-def kill_once_a_run_has_saved(cluster, node):
-    while not [path for path in Path("sweep").glob("*/checkpoints/step_*.safetensors") if int(path.stem[5:])]:
+def saved_step():
+    return max((int(path.stem[5:]) for path in Path("sweep").glob("*/checkpoints/step_*.safetensors")), default=0)
+
+
+def kill_and_then_interrupt(cluster, node):
+    while not saved_step():
         time.sleep(0.05)
     cluster.remove_node(node)
+    while "from step" not in Path("sweep/seed-0/log.txt").read_text():
+        time.sleep(0.05)
+    facts["saved_before"] = saved_step()
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 cluster = Cluster(enable_token_auth=False)
@@ -67,12 +76,13 @@ try:
     marl.train(**GAME, update_every=16, workers=2, cluster=cluster.address, out="sabotaged", callbacks=[saboteur])
 
     # This run needs two CPUs, which only the new node has, until that is gone.
-    threading.Thread(
-        target=kill_once_a_run_has_saved, args=(cluster, add_node(cluster, num_cpus=2)), daemon=True
-    ).start()
+    threading.Thread(target=kill_and_then_interrupt, args=(cluster, add_node(cluster, num_cpus=2)), daemon=True).start()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (BRIEF | {"steps": 400}).items()]
-    flags += ["--env=code/game.py:make_env", '--env-kwargs={"pause": 0.01}', "--no-gifs", "--checkpoint-seconds=0"]
-    facts["sweep"] = main(["sweep", *flags, "--threads=2", "--seeds=1", f"--cluster={cluster.address}", "--out=sweep"])
+    flags += ["--env=code/game.py:make_env", '--env-kwargs={"pause": 0.02}', "--no-gifs", "--checkpoint-seconds=0"]
+    flags += ["--threads=2", "--seeds=1", f"--cluster={cluster.address}", "--out=sweep"]
+    facts["interrupted"], facts["saved_on_interrupt"] = main(["sweep", *flags]), saved_step()
+    facts["log"] = Path("sweep/seed-0/log.txt").read_text()
+    facts["sweep"] = main(["resume", "sweep"])
     Path("facts.json").write_text(json.dumps(facts))
 finally:
     ray.shutdown()

@@ -54,7 +54,7 @@ def test_the_report_is_refreshed_during_a_run(train, monkeypatch):
             if training.steps == 100:
                 seen.extend(read(training.path / "report.html").texts)
 
-    monkeypatch.setattr("marl.training.callbacks.recording.SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr("marl.training.callbacks.reporting.SECONDS_BETWEEN_REPORTS", 0)
     train(GAME, **BRIEF, callbacks=[Reader()])
     assert "80" in seen and any("has not finished" in text for text in seen)
 

@@ -13,10 +13,13 @@ import pytest
 from marl.cli import main
 from marl.config.layers import flag
 from marl.runs.job import cores_used
+from marl.runs.report.comparison import grouped
+from marl.runs.report.record import Record
 from marl.runs.statistics import gain_interval
 from marl.sweeps.plan import Plan
 from marl.sweeps.scheduler import Scheduler, Site
 from marl.sweeps.sources import Grid, Search
+from marl.sweeps.summary import finished
 from tests.experience.test_workers import gone, wait_until
 from tests.helpers import BRIEF, ROOT, make_config, rows, weights
 from tests.stage import Stage
@@ -61,10 +64,18 @@ def test_a_failed_run_is_named_left_out_and_tried_again(tmp_path, capsys, monkey
     monkeypatch.chdir(ROOT)
     (tmp_path / "broken").touch()
     kwargs = json.dumps([{"switch": str(tmp_path / name)} for name in ("broken", "sound")])
-    call = ["sweep", "--env=tests.sweeps.test_sweep:fragile", f"--grid=env-kwargs={kwargs}", "--seeds=1", *FLAGS]
+    call = [
+        "sweep",
+        "--env=tests.sweeps.test_sweep:fragile",
+        f"--grid=env-kwargs={kwargs}",
+        "--seeds=1",
+        *FLAGS,
+        "--warmup=999",
+    ]
     assert main([*call, f"--out={tmp_path}/sweep"]) == 1
     error = capsys.readouterr().err
     assert "failed: KeyError: 'no such lever'" in error and "1 of 2 runs failed" in error
+    assert error.count("maddpg does not use --rollout-steps") == 1 and "first policy update" in error
     assert (tmp_path / "sweep/report.html").is_file() and len(list(tmp_path.glob("sweep/*/result.json"))) == 1
     (tmp_path / "broken").unlink()
     assert main(["resume", f"{tmp_path}/sweep"]) == 0
@@ -178,6 +189,10 @@ def test_each_combination_gets_its_own_algorithms_defaults_and_survives_its_file
         ("--search discount=1..0", "a lower number"),
         ("--search rounds=0..2 --seeds 3", "each trial once"),
         ("--trials 3", "needs --search"),
+        ("--init-from nowhere", "not a run folder"),
+        ("--critic nowhere.py:make", "no file nowhere.py"),
+        ('--topology {"agent_0":["bob"]}', "bob, who is not an agent"),
+        ("--search noise_min=0.1..0.6", "above --noise-max"),
         ("--device cuda:99", "cannot be used"),
         ("--cluster local --init-from elsewhere", "only on this disk"),
     ],
@@ -185,6 +200,36 @@ def test_each_combination_gets_its_own_algorithms_defaults_and_survives_its_file
 def test_a_mistake_is_told_before_anything_runs(flags, complaint, tmp_path, capsys):
     assert main(["sweep", "--env", GAME, *flags.split(), f"--out={tmp_path}/sweep"]) == 2
     assert complaint in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_folder_with_other_peoples_runs_is_refused(tmp_path, capsys):
+    (tmp_path / "seed-0/checkpoints").mkdir(parents=True)
+    assert main(["sweep", "--env", GAME, f"--out={tmp_path}"]) == 2
+    assert "already holds seed-0" in capsys.readouterr().err and len(list(tmp_path.rglob("*"))) == 2
+
+
+def test_the_baseline_stays_first_when_its_first_seed_fails(tmp_path, capsys):
+    plan = Plan.of({"env": GAME, "grid": "rounds=0,1", "seeds": 2})
+    trials = Grid(plan, tmp_path).trials
+    for trial in trials[1:]:
+        trial.state = "done"
+    assert [tuple(trial.point.values()) for trial in finished(plan, trials)] == [(0, 1), (1, 0), (1, 1)]
+    trials[2].state = "failed"
+    assert len(finished(plan, trials)) == 2 and "gains are over the next" in capsys.readouterr().err
+
+
+def test_a_budget_axis_joins_a_flags_budget_and_replaces_a_files(tmp_path):
+    (tmp_path / "a.toml").write_text("minutes = 3")
+    for given, minutes in (({"minutes": 10}, 10), ({"config": tmp_path / "a.toml"}, None)):
+        plan = Plan.of({"env": GAME, "grid": "steps=5,6", **given})
+        assert [(c.steps, c.minutes) for c in map(plan.config, plan.samples())] == [(5, minutes), (6, minutes)]
+
+
+def test_an_axis_that_reports_usually_ignore_makes_groups(tmp_path):
+    def groups(*runs):
+        return list(grouped([Record(tmp_path, {"seed": s, "threads": t}, [], [], None) for s, t in runs]))
+
+    assert groups((0, 1), (1, 2)) == ["all"] and groups((0, 1), (0, 2)) == ["threads 1", "threads 2"]
 
 
 def test_a_gains_interval_by_hand():

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import secrets
+import site
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -56,16 +58,25 @@ def _start_local(cpus: int, stack: contextlib.ExitStack) -> None:
     # this file in its home folder. So it gets a home of its own, and its workers get the real one back.
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="marl-ray-"))
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    tokens = Path.home() / ".ray"  # both homes must hold the same one
-    try:
-        tokens.mkdir(exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Ray keeps its token in {tokens}, which cannot be made: {error.strerror}.") from None
-    Path(home, ".ray").symlink_to(tokens)
     workers = {"env_vars": {"HOME": str(Path.home())}}
     private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback
     with (
-        mock.patch.dict(os.environ, private, HOME=home),
+        mock.patch.dict(os.environ, private | _where_the_token_is(), HOME=home, PYTHONUSERBASE=site.getuserbase()),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):
         ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=workers, **_QUIET)
+
+
+def _where_the_token_is() -> dict[str, str]:
+    """Ray looks in the home folder, so both homes must be led to one token. It is made where Ray would make it."""
+    if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_hex(32))
+    except OSError as error:
+        raise UsageError(f"Cannot write Ray's token to {path}: {error.strerror}. Set RAY_AUTH_TOKEN.") from None
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}

@@ -1,62 +1,73 @@
 """A run as a Ray task. It works in a folder on its node, and sends home each file that changes."""
 
-import contextlib
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.experimental import internal_kv
 
 from marl.config.settings import Config
 from marl.errors import say
+from marl.integrations.ray.mirror import Changes, Watcher, apply
 from marl.integrations.ray.parcel import Parcel
-from marl.runs.folder import replacing
 from marl.runs.job import LOG, LocalJob
 
 SECONDS_BETWEEN_SENDINGS = 1
 MAX_LOSSES = 3
 
-Changes = dict[str, bytes | None]  # by path within the run folder; None has been deleted
-
 
 class RayJob:
     """If its node is lost, the run resumes on another from the last checkpoint that came home."""
 
+    _task: Any
+
     def __init__(self, config: Config, folder: Path, parcel: Parcel, cpus: int) -> None:
         self._config, self._folder, self._parcel, self._cpus = config, folder, parcel, cpus
-        self._losses = 0
+        self._losses, self._stopping = 0, False
+        self._stop_key = f"marl-stop-{uuid.uuid4()}"  # in the cluster's own store, which outlives any node
         self._status: int | None = None
         folder.mkdir(exist_ok=True)
         self._submit()
 
     def poll(self) -> int | None:
-        while self._status is None and ray.wait([self._task], timeout=0)[0]:
+        if self._status is None and ray.wait([self._task], timeout=0)[0]:
             try:
                 changes, self._status = ray.get(next(self._task))
             except (RayError, StopIteration) as error:
                 self._after(error)
             else:
-                _apply(changes, self._folder)
+                self._has_started = True
+                apply(changes, self._folder)
         return self._status
 
     def stop(self) -> None:
-        ray.cancel(self._task)
-        self._status = 130
+        """A run that has started is asked to save, and its last checkpoint still comes home."""
+        self._stopping = True
+        if self._has_started:
+            internal_kv._internal_kv_put(self._stop_key, b"1")
+        else:
+            ray.cancel(self._task)
+            self._status = 130
 
     def _submit(self) -> None:
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
         options: dict[str, Any] = {"num_cpus": min(self._cpus, max(largest, 1)), "max_retries": 0}
         options["num_gpus"] = int(self._config.device != "cpu" and "GPU" in ray.cluster_resources())
         task: Any = ray.remote(max_calls=1, **options)(_carry_out)
-        self._task = task.remote(self._config, self._parcel, self._folder.name, _Watcher(self._folder).changes())
+        so_far, self._has_started = Watcher(self._folder).changes(), False
+        self._task = task.remote(self._config, self._parcel, self._folder.name, so_far, self._stop_key)
 
     def _after(self, error: Exception) -> None:
         self._losses += 1
-        if isinstance(error, RayTaskError) or self._losses > MAX_LOSSES:
+        if self._stopping:
+            self._status = 130
+        elif isinstance(error, RayTaskError) or self._losses > MAX_LOSSES:
             with (self._folder / LOG).open("a", encoding="utf-8") as log:
                 log.write(f"{error}\n")
             self._status = 1
@@ -65,18 +76,22 @@ class RayJob:
             self._submit()
 
 
-def _carry_out(config: Config, parcel: Parcel, name: str, so_far: Changes) -> Iterator[tuple[Changes, int | None]]:
+def _carry_out(
+    config: Config, parcel: Parcel, name: str, so_far: Changes, stop_key: str
+) -> Iterator[tuple[Changes, int | None]]:
     scratch = Path(tempfile.mkdtemp(prefix="marl-run-"))
     folder, job, status = scratch / "runs" / name, None, None
     try:
         parcel.unpack(scratch / "code")
-        _apply(so_far, folder)
+        apply(so_far, folder)
         folder.mkdir(parents=True, exist_ok=True)
-        watcher = _Watcher(folder)
-        watcher.changes()
+        watcher = Watcher(folder)
+        watcher.skip()
         job = LocalJob(config, folder)
         while status is None:
             time.sleep(SECONDS_BETWEEN_SENDINGS)
+            if internal_kv._internal_kv_del(stop_key):
+                job.stop()
             status = job.poll()
             yield watcher.changes(), status
     finally:
@@ -84,38 +99,3 @@ def _carry_out(config: Config, parcel: Parcel, name: str, so_far: Changes) -> It
             job.stop()
             time.sleep(0.2)
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-class _Watcher:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._seen: dict[str, tuple[int, int]] = {}
-
-    def changes(self) -> Changes:
-        """In the order to write them: logs, then the checkpoints that they lead up to, then the result.
-
-        They are read in the opposite order, so that nothing is ever ahead of what it rests on.
-        """
-        paths = [path for path in self._folder.rglob("*") if path.name[0] != "." and not path.is_symlink()]
-        paths.sort(key=lambda path: (path.name != "result.json", path.parent.name != "checkpoints"))
-        changes: Changes = {}
-        before, self._seen = self._seen, {}
-        for path in filter(Path.is_file, paths):
-            name = path.relative_to(self._folder).as_posix()
-            with contextlib.suppress(FileNotFoundError):  # an old checkpoint, just removed
-                status = path.stat()
-                if (stamp := (status.st_size, status.st_mtime_ns)) != before.get(name):
-                    changes[name] = path.read_bytes()
-                self._seen[name] = stamp
-        return dict(reversed(changes.items())) | dict.fromkeys(before.keys() - self._seen.keys())
-
-
-def _apply(changes: Changes, folder: Path) -> None:
-    for name, content in changes.items():
-        path = folder / name
-        if content is None:
-            path.unlink(missing_ok=True)
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(content)

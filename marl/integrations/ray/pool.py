@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError, RayActorError
+from ray.exceptions import GetTimeoutError, NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
 
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
@@ -26,7 +26,7 @@ from marl.integrations.ray.parcel import Parcel
 from marl.processes import ONE_THREAD
 
 MAX_LOSSES_IN_A_ROW = 3  # more is the environment crashing, not the cluster
-_LOST = (RayActorError, ObjectLostError)
+_LOST = (RayActorError, ObjectLostError, NodeDiedError, OutOfMemoryError)
 
 
 class _Actor(Worker):

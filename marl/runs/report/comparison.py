@@ -67,7 +67,14 @@ def comparison_page(records: list[Record], folder: Path) -> str:
 
 def grouped(records: list[Record]) -> dict[str, list[Record]]:
     """Each group is named by the settings in which the runs differ."""
-    names = dict.fromkeys(name for record in records for name in record.config if name not in _NO_BEARING)
+    groups = _grouped(records, ignoring=_NO_BEARING)
+    seeds = [[record.config.get("seed") for record in members] for members in groups.values()]
+    # Where a seed comes twice, one of those lesser settings is what is being compared.
+    return groups if all(len(set(own)) == len(own) for own in seeds) else _grouped(records, ignoring={"seed"})
+
+
+def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record]]:
+    names = dict.fromkeys(name for record in records for name in record.config if name not in ignoring)
     differing = [name for name in names if len({_shown(record, name) for record in records}) > 1]
     groups = defaultdict(list)
     for record in records:

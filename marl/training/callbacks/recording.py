@@ -1,20 +1,18 @@
 """Turns what happens in a run into rows of its logs, and into its progress bar."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from marl.experience.rollout import Rollout
 from marl.runs.logs import Logs
-from marl.runs.report import write_report
 from marl.training.budget import Interval
 from marl.training.callbacks.base import Callback, Episode
-from marl.training.diagnostics import Rivalry, describe_actions
+from marl.training.diagnostics import describe_actions
 from marl.training.evaluation import Evaluation
 from marl.training.loop import Training
+from marl.training.rivalry import Rivalry
 
 ROWS_PER_RUN = 100
-SECONDS_BETWEEN_REPORTS = 20
 
 
 class Recording(Callback):
@@ -75,18 +73,3 @@ class Recording(Callback):
         shown = {"train": "return", "eval": "eval_return"}
         self._scores |= {word: row[name] for word, name in shown.items() if name in row}
         training.console.progress(training.progress, training.steps, self._scores)
-
-
-class Reporting(Callback):
-    """Keeps report.html fresh."""
-
-    _written_at = -float("inf")
-
-    def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:
-        if time.monotonic() - self._written_at >= SECONDS_BETWEEN_REPORTS:
-            self.on_finish(training)
-
-    def on_finish(self, training: Training) -> None:
-        with training.clock.timing("save"):
-            write_report([training.path], training.path / "report.html")
-        self._written_at = time.monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from marl.runs import checkpoints, tensorfile
-from marl.runs.policy import describe_policy
+from marl.runs.teams import describe_policy
 from marl.training.callbacks.base import Callback
 from marl.training.evaluation import Evaluation
 from marl.training.loop import Training

@@ -1,0 +1,40 @@
+"""Gathers the values behind the next row of metrics."""
+
+from collections.abc import Mapping
+
+from marl.experience.rollout import Episodes
+from marl.state import Stateful
+
+
+class Averages(Stateful):
+    """Means of whatever was added since they were last taken."""
+
+    saved = ("_sums", "_counts")
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+        self._counts: dict[str, float] = {}
+
+    def add(self, name: str, total: float, count: float = 1) -> None:
+        if count:
+            self._sums[name] = self._sums.get(name, 0) + float(total)
+            self._counts[name] = self._counts.get(name, 0) + float(count)
+
+    def add_each(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self.add(name, value)
+
+    def add_episodes(self, prefix: str, episodes: Episodes, agents: list[str], env: str | None) -> None:
+        """The team's mean, each agent's own, and the mean again under the environment's name, if given."""
+        name = f"{prefix}return"
+        self.add(f"{prefix}episode_length", episodes.lengths.sum(), len(episodes.lengths))
+        for key in [name] if env is None else [name, f"{name}_by_env/{env}"]:
+            self.add(key, episodes.mean_returns.sum(), len(episodes.lengths))
+        for agent, total, count in zip(agents, episodes.returns.sum(0), episodes.present.sum(0), strict=True):
+            self.add(f"{name}_by_agent/{agent}", total, count)
+
+    def take(self) -> dict[str, float]:
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        self._sums.clear()
+        self._counts.clear()
+        return means
