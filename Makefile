@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many interpreters. Compiling what they import once is quicker than compiling everything installed.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test
 
@@ -10,6 +12,7 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/pytest -q -n 2
 
 $(BIN)/python:

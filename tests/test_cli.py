@@ -90,11 +90,10 @@ def test_the_walker_presets_run_and_leave_gifs(preset, flags, agents, tmp_path):
 
 def test_a_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(
-        ROOT,
-        source,
-        ignore=shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info", "*.gif", "*.jsonl"),
-    )
+    for name in ("marl", "envs", "experiments", "tests"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
     built = python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "site", source)
     assert built.returncode == 0, built.stderr
     installed = {path.relative_to(tmp_path / "site") for path in (tmp_path / "site").rglob("*.py")}

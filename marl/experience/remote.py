@@ -9,7 +9,7 @@ import cloudpickle
 import numpy as np
 
 from marl.config.settings import Config
-from marl.envs.registry import export_registrations
+from marl.envs.registrations import export_registrations
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, in_one_line
 from marl.experience.collector import Order

@@ -9,7 +9,7 @@ import traceback
 from typing import Any, BinaryIO
 
 from marl import references
-from marl.envs.registry import import_registrations
+from marl.envs.registrations import import_registrations
 from marl.errors import RunError, UsageError
 from marl.processes import end_with_parent
 

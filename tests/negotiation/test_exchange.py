@@ -3,6 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from marl import UsageError
 from tests.helpers import make_team, negotiate, random_view
@@ -183,3 +184,17 @@ def test_own_modules_follow_their_agents_across_interleaved_teams():
         proposer=lambda i, o: Constant(o, next(values)),
     )
     assert negotiate(team, random_view(team)).commit[0, :, 0].round().tolist() == [1, 5, 5, 1]
+
+
+def work_of_a_step(agents, rounds, topology):
+    team = make_team(agents, rounds=rounds, topology=topology)
+    with FlopCounterMode(display=False) as counter:
+        negotiate(team, random_view(team, copies=1))
+    return counter.get_total_flops()
+
+
+def test_the_work_on_a_line_is_linear_in_agents_and_in_rounds():
+    assert work_of_a_step(100, 2, "line") == 10 * work_of_a_step(10, 2, "line")
+    assert work_of_a_step(100, 2, "full") > 20 * work_of_a_step(10, 2, "full")
+    one, two, eight = (work_of_a_step(10, rounds, "line") for rounds in (1, 2, 8))
+    assert eight - one == 7 * (two - one) > 0

@@ -1,0 +1,57 @@
+"""Types in every code block of one page, in order, with tiny budgets: python reader.py PAGE.md"""
+
+import importlib
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import marl
+from marl import cli
+from marl.config.layers import flag
+from tests.helpers import BRIEF, ROOT
+
+TINY = BRIEF | {"steps": 60, "episode_limit": 20, "update_every": 20, "minibatches": 2}
+TINY_FLAGS = [f"{flag(name)}={value}" for name, value in TINY.items()]
+INSTALLING = ("python -m venv ", "pip install ")  # test_cli.py installs the package
+
+
+def shell(line):
+    words = shlex.split(line, comments=True)
+    if not words or line.startswith(INSTALLING):
+        return 0
+    match words:
+        case ["make", target]:
+            return subprocess.call(["make", "--dry-run", "-C", ROOT, target])
+        case ["python", "-m", preset, *flags]:
+            return importlib.import_module(preset).main([*flags, *TINY_FLAGS])
+        case ["marl", "train", *flags]:
+            return cli.main(["train", *flags, *TINY_FLAGS])
+        case ["marl", "sweep", *flags]:
+            few = "--trials=2" if "--search" in flags else "--seeds=1"
+            return cli.main(["sweep", *flags, *TINY_FLAGS, few, "--no-gifs"])
+        case ["marl", "resume", *flags]:
+            return cli.main(["resume", *flags, *["--steps=200"] * ("--steps" in flags)])
+        case ["marl", *arguments]:
+            return cli.main(arguments)
+    raise ValueError(f"No way to run {line}")
+
+
+def read(page):
+    train, resume = marl.train, marl.resume
+    marl.train = lambda *arguments, **settings: train(*arguments, **settings | TINY)
+    marl.resume = lambda run, **settings: resume(run, **settings | {"steps": 200} if "steps" in settings else settings)
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(block, page, "exec"), {"__name__": "__main__"})
+        elif language == "toml":  # its first line names it
+            Path(re.match(r"# (\S+\.toml)\n", block)[1]).write_text(block)
+        else:
+            assert language == "sh", language
+            for line in block.splitlines():
+                assert shell(line) == 0, line
+
+
+if __name__ == "__main__":
+    read(Path(sys.argv[1]))

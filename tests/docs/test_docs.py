@@ -1,0 +1,57 @@
+import re
+import shutil
+
+import pytest
+
+from marl.cli import main
+from marl.config.layers import build_config
+from tests.helpers import ROOT
+from tests.sealed import run_sealed
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def follow(page, folder):
+    shutil.copytree(ROOT / "envs", folder / "envs")
+    return run_sealed(ROOT / "tests/docs/reader.py", page, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search(r"```\w", page.read_text())], ids=lambda p: p.name
+)
+def test_its_code_blocks_run(page, tmp_path):
+    result = follow(page, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_wrong_code_block_fails(tmp_path):
+    (tmp_path / "page.md").write_text("```sh\nmarl envs\nmarl eval runs/never\n```\n")
+    assert "AssertionError: marl eval runs/never" in follow(tmp_path / "page.md", tmp_path).stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+        assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_every_flag_that_the_manual_names_exists(capsys):
+    for command in ("sweep", "eval", "watch", "resume"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+    scripts = "".join(path.read_text() for path in ROOT.glob("experiments/**/*.py"))
+    known = set(re.findall(r"--[a-z][\w-]+", capsys.readouterr().out + scripts))
+    for page in PAGES:
+        assert not set(re.findall(r"(?<![\w-])--[a-z][\w-]+", page.read_text())) - known, page.name
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.name)
+def test_each_experiments_config_is_valid(path):
+    assert build_config({"config": path}, preset={"env": "marl/multiwalker-v0"}).env
