@@ -1,4 +1,4 @@
-"""The walker presets' `observation_bonus`. Saved configs name it, so it stays here under this name."""
+"""walker_ppo's `observation_bonus`. Saved configs name it, so it stays here under this name."""
 
 import numpy as np
 

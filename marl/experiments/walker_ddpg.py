@@ -22,7 +22,7 @@ _PRESET = {
     "update_ratio": 1 / 64,
     "replay_size": 300_000,
     "n_step": 5,
-    "discount": 0.97,
+    "discount": 0.975,
     "pooled_critic": True,
     "critic_hidden": 96,
     "critic_lr": 1.5e-3,
@@ -32,12 +32,11 @@ _PRESET = {
     "action_penalty": 0.01,
     "noise_min": 0.2,
     "noise_max": 0.6,
-    "observation_bonus": "marl.envs.gait:good_form",
-    "reward_floor": -20,
-    "shaping_curve": [[0.6, 1], [0.85, 0.6]],  # falls cost more at the end, to make the gait safe
-    "reward_scale": 0.15,
-    "eval_every": 1_000_000,
-    "eval_episodes": 8,
+    # Entry 2 is the hull's forward speed, which tells a walker more about its own gait than the load's does.
+    "observation_bonus": {2: 3.0},
+    "reward_floor": -15,
+    "reward_scale": 0.2,
+    "eval_episodes": 16,
     "gif_every": 2500,
 }
 
