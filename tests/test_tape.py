@@ -84,3 +84,18 @@ def test_a_taped_run_has_the_losses_of_a_plain_one(train, monkeypatch, algo, set
     monkeypatch.setattr(TeamPolicy, "can_be_taped", False)
     np.testing.assert_allclose(taped, losses(), rtol=2e-3, atol=2e-4)
     assert len(taped) >= 3
+
+
+def test_a_long_tape_works_in_a_few_buffers_and_spares_what_is_still_needed():
+    def function(given):
+        early = given.values.exp()
+        column, returned, value = early[:, :1], early.sin(), early.cos()
+        for _ in range(20):
+            value = value.tanh() + 1
+        return returned, value * column
+
+    taped = tape.Taped(function, torch.device("cpu"), enabled=True)
+    for seed in range(3):
+        assert all(map(torch.equal, taped(batch(4, seed)), function(batch(4, seed).to("cpu"))))
+    (recorded,) = taped._tapes.values()
+    assert len(recorded._steps) > 40 and len({step.keywords["out"].data_ptr() for step in recorded._steps}) <= 5

@@ -10,7 +10,7 @@ from marl.negotiation.layers import group_of_each_weight
 from marl.negotiation.roster import Roster
 from marl.state import Stateful
 
-MEAN_DECAY, SQUARE_DECAY, EPSILON = 0.9, 0.999, 1e-8
+_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
@@ -27,7 +27,7 @@ def flatten(module: nn.Module) -> Tensor:
 
 
 class Optimiser(Stateful):
-    """Adam is written out, since torch.optim takes seconds to import and longer per call than the arithmetic."""
+    """It calls Adam's kernel itself: torch.optim takes seconds to import, and longer per call than the arithmetic."""
 
     saved = ("mean", "_square", "_steps")
 
@@ -57,11 +57,8 @@ class Optimiser(Stateful):
         self._steps += 1
         # The tiny term keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
         gradient += 1e-16
-        self.mean.lerp_(gradient, 1 - MEAN_DECAY)
-        self._square.lerp_(gradient.square_(), 1 - SQUARE_DECAY)
-        correction = (1 - SQUARE_DECAY**self._steps) ** 0.5
-        size = learning_rate * correction / (1 - MEAN_DECAY**self._steps)
-        self.flat.addcdiv_(self.mean, self._square.sqrt().add_(EPSILON * correction), value=-size)
+        tensors = [self.flat], [gradient], [self.mean], [self._square], [], [self.flat.new_full((), self._steps)]
+        torch.ops.aten._fused_adam_(*tensors, lr=learning_rate, **_ADAM)
         return value
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:

@@ -43,7 +43,11 @@ class GroupLinear(nn.Module):
 
 def activated(values: Tensor, norm: bool) -> Tensor:
     """ReLU, after a layer norm if asked."""
-    return (functional.layer_norm(values, values.shape[-1:]) if norm else values).relu()
+    if not norm:
+        return values.relu()
+    if not values.is_contiguous() and values.transpose(0, 1).is_contiguous():  # as groups leave it; saves two copies
+        return activated(values.transpose(0, 1), norm).transpose(0, 1)
+    return functional.layer_norm(values, values.shape[-1:]).relu_()
 
 
 class GroupMLP(nn.Module):

@@ -1,7 +1,7 @@
 """Records the tensor operations of one call, and from then on only repeats them.
 
 Small networks spend most of their time in Python, in autograd and in making views. A tape skips all three: it is
-a flat list of kernels that write into the tensors of the recorded call. It needs no compiler, and records in
+a flat list of kernels that write into a few fixed buffers. It needs no compiler, and records in
 milliseconds.
 """
 
@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from marl.arrays import Arrays
+from marl.tape import kernels
+from marl.tape.reuse import Use, memory_of, reuse_memory
 
 _DEPENDS_ON_VALUES = {
     torch.Tag.data_dependent_output,
@@ -73,7 +75,9 @@ class _Tape:
         with _Recorder() as recorder:
             outputs = function(*inputs)
         self._inputs = [tensor.numpy() for tensor in _arrays_in(inputs)]
-        self._steps, self._outputs = recorder.steps, tree_map_only(Tensor, Tensor.detach, outputs)
+        self._outputs = tree_map_only(Tensor, Tensor.detach, outputs)
+        reuse_memory(recorder.uses, kept=_tensors_in(self._outputs))
+        self._steps = [make() for make in recorder.makers]
 
     def play(self, arrays: list[Any]) -> Any:
         for own, array in zip(self._inputs, arrays, strict=True):
@@ -87,7 +91,8 @@ class _Tape:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Callable[[], Any]] = []
+        self.makers: list[Callable[[], kernels.Kernel]] = []  # of each step
+        self.uses: list[Use] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -98,51 +103,15 @@ class _Recorder(TorchDispatchMode):
             raise _Untapeable(str(operation))
         given, named = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))  # their shapes as they are now
         result = operation(*args, **kwargs or {})
-        outputs = [each.detach() for each in tree_leaves(result) if isinstance(each, Tensor)]
-        memory = {_memory(each) for each in tree_leaves((given, named)) if isinstance(each, Tensor)}
+        inputs, outputs = _tensors_in((given, named)), [each.detach() for each in _tensors_in(result)]
+        memory = set(map(memory_of, inputs))
         if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
-            self.steps.append(functools.partial(operation, *given, **named))
-        elif any(output.numel() and _memory(output) not in memory for output in outputs):  # else a view, or nothing
-            self.steps.append(_into(outputs, operation, given, named))
+            self.makers.append(lambda: functools.partial(operation, *given, **named))
+            self.uses.append(Use(inputs, []))
+        elif any(output.numel() and memory_of(output) not in memory for output in outputs):  # else a view, or nothing
+            self.makers.append(kernels.choose(outputs, operation, given, named))
+            self.uses.append(Use(inputs, outputs))
         return result
-
-
-def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Any]:
-    """The quickest way to repeat `operation` into `outputs` that gives what it gave."""
-    name = operation.overloadpacket.__name__
-
-    def compute_and_copy() -> None:
-        result = operation(*given, **named)
-        parts = [result] if isinstance(result, Tensor) else [part for part in result if part is not None]
-        for output, part in zip(outputs, parts, strict=True):
-            output.copy_(part)
-
-    if len(outputs) > 1:
-        return compute_and_copy
-    if name in ("clone", "_to_copy"):
-        return functools.partial(outputs[0].copy_, given[0])
-    if name in ("zeros", "zeros_like", "new_zeros", "ones_like", "scalar_tensor", "arange"):
-        return functools.partial(outputs[0].copy_, outputs[0].clone())
-    if name in ("mm", "addmm") and not named and outputs[0].dtype == torch.float32:
-        return _product(outputs[0], given[-2], given[-1], given[0] if name == "addmm" else None)
-    if name == "relu":
-        return functools.partial(torch.clamp_min, given[0], 0, out=outputs[0])
-    ways: list[tuple[Any, str]] = [(getattr(torch, name, None), "out"), (operation.overloadpacket, "grad_input")]
-    for function, keyword in ways:
-        trial = torch.empty_like(outputs[0])
-        try:
-            function(*given, **named, **{keyword: trial})
-        except (TypeError, RuntimeError):
-            continue
-        if trial.equal(outputs[0]):
-            return functools.partial(function, *given, **named, **{keyword: outputs[0]})
-    return compute_and_copy
-
-
-def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Callable[[], Any]:
-    """Through numpy, whose BLAS is quicker on small matrices than torch's, above all on AMD processors."""
-    multiply = functools.partial(np.matmul, left.numpy(), right.numpy(), out=out.numpy())
-    return multiply if bias is None else lambda: (multiply(), out.add_(bias))
 
 
 def _indexes_by_position(operation: Any, args: tuple) -> bool:
@@ -150,8 +119,8 @@ def _indexes_by_position(operation: Any, args: tuple) -> bool:
     return operation is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 
 def _arrays_in(parts: Any) -> Iterator[Any]:
