@@ -12,8 +12,9 @@ class Journey(NamedTuple):
 
 def stock_journey(env: Any) -> Journey | None:
     """None unless `env` is one of the stock walker environments, which keep these facts to themselves."""
-    world = getattr(env, "unwrapped", env)
-    world = getattr(world, "env", world)
+    world = env
+    for inside in ("unwrapped", "env", "unwrapped"):  # multiwalker and a split body each hold another environment
+        world = getattr(world, inside, world)
     if type(world).__name__ == "MultiWalkerEnv":
         x, start = world.package.position.x, sum(world.start_x) / len(world.start_x)
         return Journey(x - start, bool(world.game_over or world.fallen_walkers.any() or x < 0))

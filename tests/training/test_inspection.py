@@ -9,6 +9,7 @@ import pytest
 
 import marl
 from marl.cli import main
+from marl.envs.builtins import STOCK
 from marl.runs.statistics import bootstrap_interval, interquartile_mean
 from tests.helpers import BRIEF, rows, saved
 from tests.runs.test_gifs import play
@@ -108,11 +109,11 @@ def test_each_evaluation_environment_keeps_its_own_best_checkpoint(train):
     assert bests[0]["step"] != bests[1]["step"] and marl.load_policy(run, "best_env1").agents
 
 
-@pytest.mark.parametrize("env", ["marl/multiwalker-v0", "sisl/multiwalker-v10", "marl/bipedal-v0", "BipedalWalker-v3"])
+@pytest.mark.parametrize("env", [*STOCK, *STOCK.values()])
 def test_walkers_report_the_distance_that_their_rewards_paid_for(env):
     with marl.make_batched(env) as batch:
         batch.reset()
-        total, actions = 0.0, np.tile(np.float32([-1, 1, -1, 1]), (1, len(batch.spec.agents), 1))
+        total, actions = 0.0, np.resize(np.float32([-1, 1]), (1, *batch.spec.layout.in_use.shape))
         for _ in range(500):
             outcome = batch.advance(batch.everyone, actions)
             if outcome.ended[0]:
