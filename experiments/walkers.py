@@ -39,7 +39,7 @@ def train_and_score(command, folder, seed):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("task")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6, 7])
     parser.add_argument("--three-ways", action="store_true", help="negotiating, silent, and with every offer lost")
     options, flags = parser.parse_known_args()
     is_config = options.task.endswith(".toml")

@@ -1,0 +1,86 @@
+"""marl against other libraries. Each is installed from the package index into its own environment in runs/peers/.
+
+python experiments/peers/compare.py speed [TASK...]     one process at a time: run it on an idle machine
+python experiments/peers/compare.py score [LIBRARY...]  10 minutes each, two at a time
+
+Every process gets one thread.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from marl.processes import ONE_THREAD
+
+HERE = Path(__file__).resolve().parent
+PEERS = {
+    "machin": "machin==0.4.2 moviepy<2",
+    "sb3": "stable-baselines3==2.9.2 supersuit==3.11.0 gymnasium[box2d]==1.4.0 pettingzoo[sisl]==1.28.0",
+    "benchmarl": "benchmarl==1.5.2 torchrl==0.11.1 pettingzoo==1.24.3 Box2D==2.3.10 pygame pymunk<7 scipy",
+}
+RACES = {  # the peer, what is counted, and how often the two take turns
+    "maddpg_update": ("machin", "updates", 3),
+    "td3_update": ("sb3", "updates", 3),
+    "ppo_bipedal": ("sb3", "steps", 1),
+    "mappo_multiwalker": ("benchmarl", "steps", 1),
+    "maddpg_multiwalker": ("benchmarl", "steps", 1),
+}
+
+
+def python_with(library):
+    if library == "marl":
+        return sys.executable
+    folder, packages = Path("runs/peers", library).absolute(), f"torch==2.13.0 {PEERS[library]}"
+    python, receipt = folder / "bin/python", folder / "installed.txt"
+    if not receipt.exists() or receipt.read_text() != packages:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages.split()], check=True)
+        receipt.write_text(packages)
+    return python
+
+
+def carry_out(library, task):
+    command = [python_with(library), HERE / f"with_{library}.py", task]
+    variables = os.environ | ONE_THREAD | {"SDL_VIDEODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    with tempfile.TemporaryDirectory() as scratch:
+        result = subprocess.run(command, cwd=scratch, env=variables, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{library} failed at {task}:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def speed(task):
+    peer, unit, rounds = RACES[task]
+    pairs = [(carry_out(peer, task), carry_out("marl", task)) for _ in range(rounds)]
+    theirs, ours = map(statistics.median, zip(*pairs, strict=True))
+    each = ", ".join(f"{ours / theirs:.2f}" for theirs, ours in pairs)
+    print(
+        f"{task}: {peer} {theirs:.1f} {unit} a second, marl {ours:.1f}: {ours / theirs:.2f} times ({each})", flush=True
+    )
+
+
+def score(library):
+    result = carry_out(library, "multiwalker_score")
+    print(f"{library}: {result['score']:.1f} after {result['steps']:,} steps", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("what", choices=["speed", "score"])
+    parser.add_argument("only", nargs="*")
+    options = parser.parse_args()
+    measure, known, at_once = (speed, RACES, 1) if options.what == "speed" else (score, ["marl", "benchmarl", "sb3"], 2)
+    if unknown := set(options.only) - set(known):
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
+    with ThreadPoolExecutor(at_once) as cores:
+        list(cores.map(measure, options.only or known))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Our side of compare.py. Each timed task has negotiation and histories off, and the peer's sizes."""
+
+import itertools
+
+import work
+
+import marl
+from marl.config.layers import build_config
+from marl.experience.collector import Order
+from marl.experience.pool import LocalPool
+from marl.negotiation.team import TeamPolicy
+from marl.training.algorithms import OffPolicy
+from marl.training.budget import Budget
+from marl.training.environments import common_spec
+from marl.training.run import train
+
+MULTIWALKER = "sisl/multiwalker-v10"
+SILENT = {"rounds": 0, "history": 0}
+WIDE = {"hidden": work.WIDTH, "critic_hidden": work.WIDTH}
+
+
+def updates_a_second(**settings):
+    config = build_config({**SILENT, **WIDE, "batch_size": work.BATCH, "policy_delay": 2, **settings})
+    spec, budget = common_spec(config), Budget(10**12, None)
+    policy = TeamPolicy(spec, config)
+    algorithm, order = OffPolicy(policy, config), Order(work.REPLAY, whole_episodes=False, random_steps=work.REPLAY)
+    algorithm.take(LocalPool(spec, config).collect(policy.weights(), order))
+    budget.steps = 10**9
+    updates = algorithm.updates(budget)
+    return work.updates_a_second(lambda count: list(itertools.islice(updates, count)))
+
+
+def steps_a_second(env, steps, **settings):
+    """The whole call: checks, logs, checkpoints, the report, and two evaluations of one episode."""
+    rest = {"eval_every": steps, "eval_episodes": 1, "gifs": False, "quiet": True}
+    return steps / work.seconds(lambda: train(env, steps=steps, **SILENT, **rest, **settings))
+
+
+def maddpg_update():
+    return updates_a_second(env=MULTIWALKER, algo="maddpg", share_parameters=False)
+
+
+def td3_update():
+    return updates_a_second(env="BipedalWalker-v3", algo="ddpg", twin_critics=True, target_noise=0.2)
+
+
+def ppo_bipedal():
+    batches = {"copies": 8, "fragments": True, "rollout_steps": 8 * 2048, "epochs": 10, "minibatches": 8 * 2048 // 64}
+    return steps_a_second("BipedalWalker-v3", work.BIPEDAL_STEPS, algo="ppo", hidden=64, critic_hidden=64, **batches)
+
+
+def mappo_multiwalker():
+    batches = {"copies": 10, "fragments": True, "rollout_steps": 6000, "epochs": 45, "minibatches": 6000 // 400}
+    return steps_a_second(MULTIWALKER, work.MULTIWALKER_STEPS, algo="mappo", distribution="squashed", **WIDE, **batches)
+
+
+def maddpg_multiwalker():
+    batches = {"copies": 10, "warmup": 0, "update_every": 6000, "update_ratio": 1000 / 6000, "batch_size": 128}
+    every_time = {"policy_delay": 1, "objective": "team"}
+    return steps_a_second(MULTIWALKER, work.MULTIWALKER_STEPS, algo="maddpg", **WIDE, **batches, **every_time)
+
+
+def multiwalker_score():
+    run = train(MULTIWALKER, algo="mappo", minutes=work.MINUTES, quiet=True)
+    result = marl.evaluate(run, checkpoint="latest", episodes=work.EPISODES)  # the peers keep no best one
+    return {"score": result["mean_return"], "steps": run.steps}
+
+
+if __name__ == "__main__":
+    work.serve(maddpg_update, td3_update, ppo_bipedal, mappo_multiwalker, maddpg_multiwalker, multiwalker_score)

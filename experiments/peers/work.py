@@ -1,0 +1,42 @@
+"""The sizes and the clocks that every library shares. It imports none of them."""
+
+import contextlib
+import json
+import statistics
+import sys
+import time
+
+AGENTS, OBSERVATION, ACTION = 3, 31, 4  # multiwalker's
+WIDTH, BATCH, REPLAY = 256, 256, 2000  # of an update: two layers, and the policy every second time
+BIPEDAL_STEPS, MULTIWALKER_STEPS = 32_768, 12_000
+MINUTES, EPISODES = 10, 100
+
+
+def updates_a_second(update, count=30, repeats=5):
+    """`update(count)` makes that many. The first call warms up."""
+    return statistics.median([count / seconds(lambda: update(count)) for _ in range(1 + repeats)][1:])
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def score(env, act):
+    """The mean return per agent in a ParallelEnv. `act` maps a list of observations to a list of actions."""
+    total = 0.0
+    for episode in range(EPISODES):
+        observations, _ = env.reset(seed=episode)
+        while env.agents:
+            actions = act([observations[agent] for agent in env.agents])
+            observations, rewards, *_ = env.step(dict(zip(env.agents, actions, strict=True)))
+            total += float(sum(rewards.values()))
+    return total / EPISODES / len(env.possible_agents)
+
+
+def serve(*tasks):
+    """Carry out the task named on the command line. Only its result goes to stdout."""
+    with contextlib.redirect_stdout(sys.stderr):
+        result = {task.__name__: task for task in tasks}[sys.argv[1]]()
+    print(json.dumps(result))
