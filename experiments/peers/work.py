@@ -2,19 +2,18 @@
 
 import contextlib
 import json
-import statistics
 import sys
 import time
 
 AGENTS, OBSERVATION, ACTION = 3, 31, 4  # multiwalker's
 WIDTH, BATCH, REPLAY = 256, 256, 2000  # of an update: two layers, and the policy every second time
-BIPEDAL_STEPS, MULTIWALKER_STEPS = 32_768, 12_000
+BIPEDAL_STEPS, MULTIWALKER_STEPS = 32_768, 6000
 MINUTES, EPISODES = 10, 100
 
 
-def updates_a_second(update, count=30, repeats=5):
-    """`update(count)` makes that many. The first call warms up."""
-    return statistics.median([count / seconds(lambda: update(count)) for _ in range(1 + repeats)][1:])
+def updates_a_second(update, count=16, repeats=10):
+    """`update(count)` makes that many. The best timing counts, since a machine's noise only ever slows one."""
+    return max(count / seconds(lambda: update(count)) for _ in range(repeats))
 
 
 def seconds(work):
