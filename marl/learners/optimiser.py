@@ -57,7 +57,7 @@ class Optimiser(Stateful):
         self._steps += 1
         # The tiny term keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
         gradient += 1e-16
-        tensors = [self.flat], [gradient], [self.mean], [self._square], [], [self.flat.new_full((), self._steps)]
+        tensors: tuple = [self.flat], [gradient], [self.mean], [self._square], [], [self.flat.new_full((), self._steps)]
         torch.ops.aten._fused_adam_(*tensors, lr=learning_rate, **_ADAM)
         return value
 
