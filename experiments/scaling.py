@@ -36,7 +36,7 @@ class Step:
 
     @torch.no_grad()
     def megabytes(self):
-        """Every tensor that a step makes, since its tape keeps them all."""
+        """Every tensor that a step makes, which bounds its peak."""
         view, draws = self.view.to("cpu"), self.policy.exchange.draw(COPIES, self.behaviour.rng).to("cpu")
         with profile(profile_memory=True) as profiler:
             self.policy(view, draws)

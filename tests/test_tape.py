@@ -57,6 +57,18 @@ def test_what_a_tape_would_get_wrong_runs_as_written(function):
         assert result.equal(function(batch(4, seed).to("cpu")))
 
 
+@pytest.mark.parametrize("rows", [4, 1000])  # small sizes go through numpy
+def test_arithmetic_with_numbers_counts_and_broadcasting(rows):
+    def function(given):
+        x = given.values
+        mean = x.sum() / (x > 0).sum()
+        return mean, (2 - x) * 3 / (x[:, :1].abs() + 0.5) - x[0], x.add(x, alpha=2), x.div(0.3, rounding_mode="floor")
+
+    taped = tape.Taped(function, torch.device("cpu"), enabled=True)
+    for seed in range(3):
+        torch.testing.assert_close(taped(batch(rows, seed)), function(batch(rows, seed).to("cpu")))
+
+
 def test_padding_serves_every_size_with_few_tapes():
     taped = tape.Taped(lambda given: given.values.exp(), torch.device("cpu"), enabled=True, kept=5)
     for size in range(1, 100):
@@ -91,8 +103,8 @@ def test_a_long_tape_works_in_a_few_buffers_and_spares_what_is_still_needed():
         early = given.values.exp()
         column, returned, value = early[:, :1], early.sin(), early.cos()
         for _ in range(20):
-            value = value.tanh() + 1
-        return returned, value * column
+            value = value.tanh().cos()
+        return returned, value.maximum(column)
 
     taped = tape.Taped(function, torch.device("cpu"), enabled=True)
     for seed in range(3):

@@ -11,6 +11,8 @@ from torch import Tensor
 Kernel: TypeAlias = Callable[[], Any]
 
 _CONSTANTS = ("zeros", "zeros_like", "new_zeros", "ones_like", "scalar_tensor", "arange")
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_SMALL = 1024  # values; up to here a call costs more than its arithmetic, and numpy's calls are cheaper
 
 
 def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
@@ -18,6 +20,8 @@ def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str,
     name = operation.overloadpacket.__name__
     if name in ("mm", "addmm", "bmm", "baddbmm") and not named and outputs[0].dtype == torch.float32:
         return lambda: _product(outputs[0], given[-2], given[-1], given[0] if "add" in name else None)
+    if name in _UFUNCS and not named and len(given) == 2 and all(map(_is_small_and_real, (*given, *outputs))):
+        return lambda: functools.partial(_UFUNCS[name], *map(_for_numpy, (*given, *outputs)))
     kernel = _into(outputs, operation, given, named)
     return lambda: kernel
 
@@ -39,6 +43,8 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         return functools.partial(outputs[0].copy_, given[0])
     if name in _CONSTANTS:
         return functools.partial(outputs[0].copy_, outputs[0].clone())
+    if operation is torch.ops.aten.sum.default and not named:
+        return functools.partial(torch.sum, given[0], tuple(range(given[0].ndim)), out=outputs[0])
     if name == "relu":
         return functools.partial(torch.clamp_min, given[0], 0, out=outputs[0])
     ways: list[tuple[Any, str]] = [(getattr(torch, name, None), "out"), (operation.overloadpacket, "grad_input")]
@@ -51,6 +57,16 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         if trial.equal(outputs[0]):
             return functools.partial(function, *given, **named, **{keyword: outputs[0]})
     return compute_and_copy
+
+
+def _is_small_and_real(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype == torch.float32 and value.numel() <= _SMALL
+    return isinstance(value, int | float)
+
+
+def _for_numpy(value: Tensor | float) -> np.ndarray:
+    return value.numpy() if isinstance(value, Tensor) else np.array(value, np.float32)
 
 
 def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:
