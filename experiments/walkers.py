@@ -39,12 +39,13 @@ def train_and_score(command, folder, seed):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("task")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6, 7])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--name", help="of the folder under runs/")
     parser.add_argument("--three-ways", action="store_true", help="negotiating, silent, and with every offer lost")
     options, flags = parser.parse_known_args()
     is_config = options.task.endswith(".toml")
     command = ["marl", "train", "--config", options.task] if is_config else [f"marl.experiments.{options.task}"]
-    root = Path("runs", Path(options.task).stem)
+    root = Path("runs", options.name or Path(options.task).stem)
 
     # A budget in minutes needs the machine to itself. The three ways count steps, and take a core each.
     with ThreadPoolExecutor(2 if options.three_ways else 1) as cores:
