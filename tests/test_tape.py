@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +11,7 @@ from gymnasium import spaces
 from marl import tape
 from marl.arrays import Arrays
 from marl.negotiation.team import TeamPolicy
-from tests.helpers import ALGORITHMS, BRIEF, rows
+from tests.helpers import ALGORITHMS, BRIEF, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 
@@ -67,6 +70,69 @@ def test_arithmetic_with_numbers_counts_and_broadcasting(rows):
     taped = tape.Taped(function, torch.device("cpu"), enabled=True)
     for seed in range(3):
         torch.testing.assert_close(taped(batch(rows, seed)), function(batch(rows, seed).to("cpu")))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 1000])
+def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(rows):
+    def function(given):
+        x = given.values.requires_grad_()
+        a, b = x[:, :1], x[0]
+        some, count = (a > b) | (x <= 0.25), (x >= b).sum()
+        loss = (1 - x.tanh().square().where(some, 0)).minimum(-b).sum() / count.clamp(min=1)
+        changed = x.detach().clone().mul_(some).sub_(2).add_(b.detach()).div_(3).clamp_(min=-0.7)
+        counts = count / 4, count * 0.5, count + 1, 3 - count, count > 2.5, count.clamp(min=2.5), some * 2, some + some
+        floats = x.clamp(min=0), x.clamp(max=0), x**3, x**1, 2**x, x.sum(0), some * 0.1, changed
+        return loss, *torch.autograd.grad(loss, x), some & (x < 1), some.logical_and(x == a), *counts, *floats
+
+    taped = tape.Taped(lambda given: function(Batch(given.values.clone())), torch.device("cpu"), enabled=True)
+    for seed in range(4):
+        given = batch(rows, seed)
+        given.values[0, 1] = np.nan if seed == 2 else 0.25
+        torch.testing.assert_close(taped(given), function(given.to("cpu")), equal_nan=True)
+
+
+def norm_and_slope(given, also=lambda between: torch.zeros(())):
+    values = given.values.clone().requires_grad_()
+    normed = torch.nn.functional.layer_norm(values, values.shape[-1:])
+    seen = []
+    normed.register_hook(lambda between: seen.append(between))
+    result = normed.relu_()
+    (slope,) = torch.autograd.grad(result, values, given.values.cos())
+    return result, slope, also(seen[0])
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (3, 100, 37), (4096, 2)])
+def test_a_fused_layer_norm_has_the_values_and_slopes_of_torch_in_float64(shape):
+    taped, rng = tape.Taped(norm_and_slope, torch.device("cpu"), enabled=True), np.random.default_rng(0)
+    for offset in (0, 30):
+        values = (offset + 3 * rng.normal(size=shape)).astype(np.float32)
+        values[1], values[2, ..., 0] = 2, np.nan  # a row with no variance, and one that has gone wrong
+        exact = [each.float() for each in norm_and_slope(Batch(torch.as_tensor(values).double()))]
+        tolerance = 1e-4 if shape[-1] > 2 else 0.1  # two close units are magnified up to 300 times
+        torch.testing.assert_close(list(taped(Batch(values))), exact, equal_nan=True, atol=tolerance, rtol=1e-4)
+    assert kernel_names(taped) >= {"normed_relu", "normed_relu_slope"}
+
+
+def test_steps_are_not_fused_if_what_lies_between_them_is_needed():
+    taped = tape.Taped(lambda given: norm_and_slope(given, torch.exp), torch.device("cpu"), enabled=True)
+    for seed in range(2):
+        given = Batch(np.random.default_rng(seed).normal(size=(128, 64)).astype(np.float32))
+        torch.testing.assert_close(taped(given), norm_and_slope(given.to("cpu"), torch.exp))
+    assert "normed_relu" in kernel_names(taped) and "normed_relu_slope" not in kernel_names(taped)
+
+
+def kernel_names(taped):
+    (recorded,) = taped._tapes.values()
+    return {getattr(getattr(step, "func", step), "__name__", "") for step in recorded._steps}
+
+
+def test_a_run_that_compiles_the_fused_steps_ends_as_one_that_finds_them_cached(tmp_path):
+    flags = "--env marl/relay-v0 --steps 200 --warmup 100 --critic-hidden 100 --eval-episodes 1 --no-gifs --quiet"
+    for name in ("fresh", "cached"):
+        command = [sys.executable, "-m", "marl", "train", *flags.split(), "--out", tmp_path / name]
+        subprocess.run(command, check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")})
+    assert len(list((tmp_path / "cache").glob("*/layer_norm.*.nbc"))) == 2
+    torch.testing.assert_close(weights(tmp_path / "fresh"), weights(tmp_path / "cached"), rtol=0, atol=0)
 
 
 def test_padding_serves_every_size_with_few_tapes():

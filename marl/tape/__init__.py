@@ -1,11 +1,9 @@
 """Records the tensor operations of one call, and from then on only repeats them.
 
 Small networks spend most of their time in Python, in autograd and in making views. A tape skips all three: it is
-a flat list of kernels that write into a few fixed buffers. It needs no compiler, and records in
-milliseconds.
+a flat list of kernels that write into a few fixed buffers. It records in milliseconds.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -17,7 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from marl.arrays import Arrays
 from marl.tape import kernels
-from marl.tape.reuse import Use, memory_of, reuse_memory
+from marl.tape.fusing import fuse
+from marl.tape.reuse import reuse_memory
+from marl.tape.steps import Step, memory_of
 
 _DEPENDS_ON_VALUES = {
     torch.Tag.data_dependent_output,
@@ -76,8 +76,10 @@ class _Tape:
             outputs = function(*inputs)
         self._inputs = [tensor.numpy() for tensor in _arrays_in(inputs)]
         self._outputs = tree_map_only(Tensor, Tensor.detach, outputs)
-        reuse_memory(recorder.uses, kept=_tensors_in(self._outputs))
-        self._steps = [make() for make in recorder.makers]
+        kept = _tensors_in(self._outputs)
+        steps = fuse(_without_constants(recorder.steps, kept), kept)
+        reuse_memory(steps, kept)
+        self._steps = [step.kernel() for step in steps]
 
     def play(self, arrays: list[Any]) -> Any:
         for own, array in zip(self._inputs, arrays, strict=True):
@@ -91,8 +93,7 @@ class _Tape:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.makers: list[Callable[[], kernels.Kernel]] = []  # of each step
-        self.uses: list[Use] = []
+        self.steps: list[Step] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -104,14 +105,18 @@ class _Recorder(TorchDispatchMode):
         given, named = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}))  # their shapes as they are now
         result = operation(*args, **kwargs or {})
         inputs, outputs = _tensors_in((given, named)), [each.detach() for each in _tensors_in(result)]
-        memory = set(map(memory_of, inputs))
+        name, memory = operation.overloadpacket.__name__, set(map(memory_of, inputs))
         if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
-            self.makers.append(lambda: functools.partial(operation, *given, **named))
-            self.uses.append(Use(inputs, []))
+            self.steps.append(Step(name, given, inputs, [], kernels.choose_in_place(operation, given, named)))
         elif any(output.numel() and memory_of(output) not in memory for output in outputs):  # else a view, or nothing
-            self.makers.append(kernels.choose(outputs, operation, given, named))
-            self.uses.append(Use(inputs, outputs))
+            self.steps.append(Step(name, given, inputs, outputs, kernels.choose(outputs, operation, given, named)))
         return result
+
+
+def _without_constants(steps: list[Step], kept: list[Tensor]) -> list[Step]:
+    """A constant is still there from the recording, unless a step in place or the caller can change it."""
+    changed = set(map(memory_of, [*kept, *(tensor for step in steps if not step.made for tensor in step.given)]))
+    return [step for step in steps if step.name not in kernels.CONSTANTS or memory_of(step.made[0]) in changed]
 
 
 def _indexes_by_position(operation: Any, args: tuple) -> bool:

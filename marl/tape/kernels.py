@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Kernel: TypeAlias = Callable[[], Any]
+from marl.tape.small import through_numpy
+from marl.tape.steps import Kernel
 
-_CONSTANTS = ("zeros", "zeros_like", "new_zeros", "ones_like", "scalar_tensor", "arange")
-_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
-_SMALL = 1024  # values; up to here a call costs more than its arithmetic, and numpy's calls are cheaper
+CONSTANTS = ("zeros", "zeros_like", "new_zeros", "ones_like", "scalar_tensor", "arange")
 
 
 def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
@@ -20,15 +19,19 @@ def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str,
     name = operation.overloadpacket.__name__
     if name in ("mm", "addmm", "bmm", "baddbmm") and not named and outputs[0].dtype == torch.float32:
         return lambda: _product(outputs[0], given[-2], given[-1], given[0] if "add" in name else None)
-    if name in _UFUNCS and not named and len(given) == 2 and all(map(_is_small_and_real, (*given, *outputs))):
-        return lambda: functools.partial(_UFUNCS[name], *map(_for_numpy, (*given, *outputs)))
     kernel = _into(outputs, operation, given, named)
-    return lambda: kernel
+    return lambda: through_numpy(name, outputs[0], given, named) or kernel
+
+
+def choose_in_place(operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
+    name = operation.overloadpacket.__name__
+    return lambda: through_numpy(name, given[0], given, named) or functools.partial(operation, *given, **named)
 
 
 def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Kernel:
     name = operation.overloadpacket.__name__
-    if name == "native_layer_norm" and given[2] is None and given[3] is None:  # only then is it vectorised
+    if name == "native_layer_norm" and given[2] is None and given[3] is None:
+        # Torch uses SIMD for it only when it has a weight and a bias, so give it ones that change nothing.
         given = (*given[:2], given[0].new_ones(given[1]), given[0].new_zeros(given[1]), *given[4:])
 
     def compute_and_copy() -> None:
@@ -41,7 +44,7 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         return compute_and_copy
     if name in ("clone", "_to_copy"):
         return functools.partial(outputs[0].copy_, given[0])
-    if name in _CONSTANTS:
+    if name in CONSTANTS:
         return functools.partial(outputs[0].copy_, outputs[0].clone())
     if operation is torch.ops.aten.sum.default and not named:
         return functools.partial(torch.sum, given[0], tuple(range(given[0].ndim)), out=outputs[0])
@@ -57,16 +60,6 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         if trial.equal(outputs[0]):
             return functools.partial(function, *given, **named, **{keyword: outputs[0]})
     return compute_and_copy
-
-
-def _is_small_and_real(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.dtype == torch.float32 and value.numel() <= _SMALL
-    return isinstance(value, int | float)
-
-
-def _for_numpy(value: Tensor | float) -> np.ndarray:
-    return value.numpy() if isinstance(value, Tensor) else np.array(value, np.float32)
 
 
 def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:

@@ -2,32 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
-
-class Use(NamedTuple):
-    """The tensors of one step."""
-
-    given: list[Tensor]
-    made: list[Tensor]
+from marl.tape.steps import Step, memory_of
 
 
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def reuse_memory(uses: Sequence[Use], kept: Sequence[Tensor]) -> None:
+def reuse_memory(steps: Sequence[Step], kept: Sequence[Tensor]) -> None:
     """Move each tensor that a step makes onto the memory freed last, if any is of its size. `kept` are never freed."""
-    origins = [[(tensor, memory_of(tensor)) for tensor in (*use.given, *use.made)] for use in uses]
-    last_use = {origin: step for step, tensors in enumerate(origins) for _, origin in tensors}
+    origins = [[(tensor, memory_of(tensor)) for tensor in (*step.given, *step.made)] for step in steps]
+    last_use = {origin: index for index, tensors in enumerate(origins) for _, origin in tensors}
     pinned = {memory_of(tensor) for tensor in kept}
     homes: dict[int, UntypedStorage] = {}  # by origin
     free: dict[int, list[UntypedStorage]] = defaultdict(list)  # by size
-    for step, (use, tensors) in enumerate(zip(uses, origins, strict=True)):
-        given = {origin for _, origin in tensors[: len(use.given)]}
-        for tensor, origin in tensors[len(use.given) :]:
+    for index, (step, tensors) in enumerate(zip(steps, origins, strict=True)):
+        given = {origin for _, origin in tensors[: len(step.given)]}
+        for tensor, origin in tensors[len(step.given) :]:
             own = tensor.untyped_storage()
             if own.nbytes() and origin not in pinned and origin not in given and origin not in homes:
                 homes[origin] = free[own.nbytes()].pop() if free[own.nbytes()] else own
@@ -35,5 +25,5 @@ def reuse_memory(uses: Sequence[Use], kept: Sequence[Tensor]) -> None:
             if origin in homes:
                 tensor.set_(homes[origin], tensor.storage_offset(), tensor.shape, tensor.stride())
         for origin in dict.fromkeys(origin for _, origin in tensors):
-            if last_use[origin] == step and origin in homes:
+            if last_use[origin] == index and origin in homes:
                 free[homes[origin].nbytes()].append(homes.pop(origin))

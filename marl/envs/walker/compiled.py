@@ -1,4 +1,4 @@
-"""Compiles the kernels once, and keeps the result on disk where there is anywhere to keep it."""
+"""The simulator's two entry points, compiled once for each version of its source."""
 
 import functools
 import hashlib
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 from numba import types
 from numba.core import event
 
+from marl.compiling import cached
 from marl.envs.walker.blocks import lay_grounds, run_blocks
 from marl.errors import say
 
@@ -55,10 +55,6 @@ def kernels() -> Kernels:
 
 
 def _compile(function: Callable[..., int], *parameters: Any) -> Any:
-    compiled = numba.njit(nogil=True)(function)
-    try:
-        compiled.enable_caching()  # beside the source or, if that is read-only, in the user's cache folder
-    except RuntimeError:
-        say("No folder is writable, so every start compiles again. Set NUMBA_CACHE_DIR.")
+    compiled = cached()(function)
     compiled.compile((types.StarArgTuple(parameters),))
     return compiled
