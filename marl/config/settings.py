@@ -206,6 +206,10 @@ class Config(PPOConfig, DDPGConfig, PolicyConfig, WatchConfig, RunConfig):
         return ALGORITHMS[self.algo].centralised
 
     @property
+    def torch_threads(self) -> int:
+        return 1 if self.backend == "marl" and ALGORITHMS[self.algo].threaded else self.threads
+
+    @property
     def environments(self) -> list[Environment]:
         return paired(self.env, self.env_kwargs)
 

@@ -9,7 +9,7 @@ from marl.runs.report.comparison import STANDINGS, standings
 from marl.runs.report.record import Record
 from marl.sweeps.plan import Plan
 from marl.sweeps.sources import Source, Trial
-from marl.training.console import Console
+from marl.training.console import Console, in_columns
 
 _PASSING = ("note: Interrupted", "note: Compiling")  # no longer true once a run is over
 
@@ -58,9 +58,7 @@ def closing(plan: Plan, done: list[Trial], folder: Path) -> str:
         ]
     else:
         rows = [STANDINGS, *(standing.row() for standing in standings(records))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join(["", *lines, "", f"report  {folder / 'report.html'}"])
+    return f"\n{in_columns(rows)}\n\nreport  {folder / 'report.html'}"
 
 
 def _flags(trial: Trial) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 from marl.config.layers import flag
 from marl.config.settings import Config
 from marl.errors import RunError, UsageError, require_extra, say
-from marl.integrations import require_extras
 from marl.processes import usable_cores
 from marl.runs import folder as run_folder
 from marl.runs.job import LocalJob, cores_used
@@ -57,19 +56,23 @@ def _require_unused(out: str) -> None:
 
 def _checked(plan: Plan, console: Console) -> list[Config]:
     """A mistake should cost a second, not a place in the queue."""
-    cluster = plan.settings.get("cluster")
+    on_cluster = plan.settings.get("cluster") is not None
+    if on_cluster:
+        require_extra("ray", "--cluster", "ray")
     if plan.options.search:
         require_extra("tune", "--search", "optuna")
     configs = [plan.config(point, tell=console.notice) for point in plan.samples()]
     for config in configs:
-        require_extras(replace(config, cluster=cluster))
-        if cluster is not None:
-            if config.init_from is not None:
-                raise UsageError("A sweep on a --cluster cannot use --init-from, whose run is only on this disk.")
-            config = replace(config, device="cpu", replay_size=min(config.replay_size, 10_000))  # nodes may have more
-        for notice in rehearse(config):
+        if on_cluster and config.init_from is not None:
+            raise UsageError("A sweep on a --cluster cannot use --init-from, whose run is only on this disk.")
+        for notice in rehearse(_for_any_machine(config) if on_cluster else config):
             console.notice(notice)
     return configs
+
+
+def _for_any_machine(config: Config) -> Config:
+    """A cluster's nodes may have a GPU, and more memory, where this machine does not."""
+    return replace(config, device="cpu", replay_size=min(config.replay_size, 10_000))
 
 
 def _carry_out(plan: Plan, configs: list[Config], folder: Path, console: Console) -> None:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -23,8 +23,7 @@ class Console:
 
     def table(self, rows: Mapping[str, str]) -> None:
         if not self._quiet:
-            width = max(map(len, rows))
-            _show("".join(f"{name:<{width}}  {text}\n" for name, text in rows.items()))
+            _show(in_columns(rows.items()) + "\n")
 
     def line(self, text: str) -> None:
         if not self._quiet:
@@ -60,6 +59,13 @@ class Console:
         if self._bar is not None:
             self._bar.stop()
         self.line("")
+
+
+def in_columns(table: Iterable[Sequence[str]]) -> str:
+    """A line for each row, with its cells lined up. A row with no cells is a blank line."""
+    rows = list(table)
+    widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _show(text: str) -> None:

@@ -114,8 +114,7 @@ def _assembled(config: Config, callbacks: Sequence[Callback]) -> Iterator[Traini
     require_extras(config)
     device, spec = choose_device(config.device), common_spec(config)
     config = dataclasses.replace(config, topology=settle(config.topology, spec))
-    threads = 1 if config.on_policy and config.backend == "marl" else config.threads  # our PPO runs threads of its own
-    with using_threads(threads), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with using_threads(config.torch_threads), torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(derive_seed(config.seed, Purpose.WEIGHTS))
         policy = TeamPolicy(spec, config).to(device)
         algorithm: Algorithm = (OnPolicy if config.on_policy else OffPolicy)(policy, config)

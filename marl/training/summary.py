@@ -9,6 +9,7 @@ from marl.config.layers import flag
 from marl.config.settings import Config, DDPGConfig, LearnerConfig, PPOConfig
 from marl.envs.spec import EnvSpec
 from marl.runs.wording import in_words
+from marl.training.console import in_columns
 from marl.training.environments import evaluation_environments, labels
 from marl.training.loop import Training
 
@@ -75,5 +76,4 @@ def evaluation_text(result: Mapping[str, Any]) -> str:
     ]
     if len(result["reports"]) > 1:
         tables.append({"mean return": f"{result['mean_return']:.4g} over all the environments"})
-    width = max(len(name) for table in tables for name in table)
-    return "\n\n".join("\n".join(f"{name:<{width}}  {text}" for name, text in table.items()) for table in tables)
+    return in_columns(row for table in tables for row in (*table.items(), ())).rstrip()

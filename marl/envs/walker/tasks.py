@@ -39,7 +39,7 @@ def judge_team(world: World, before: Lanes, rewards: Rows, terminated: Rows) -> 
         removed = hull.struck & rules.remove_on_fall
         for index in range(hull_of(number), hull_of(number + 1)):
             world.bodies[index].present &= ~removed
-    local = rules.local_ratio
+    local = rules.local_ratio  # 1 - shared_reward; the stock environment applies it twice to a walker's own
     for number in range(count):
         rewards[number] = (1 - local) * total / count + local * local * world.rewards[number]
 
