@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,8 +43,10 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_code(thing: object) -> bool:
-    """As opposed to a registered id."""
-    return callable(thing) or (isinstance(thing, str) and ":" in thing)
+    """As opposed to a registered id, which Gymnasium lets follow the module that registers it."""
+    if isinstance(thing, str):
+        return ":" in thing and not re.fullmatch(r"[\w.]+:[\w/.-]+-v\d+", thing)
+    return callable(thing)
 
 
 def describe(thing: str | Callable[..., Any]) -> str:

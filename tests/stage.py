@@ -30,7 +30,7 @@ class Stage(ParallelEnv):
         box = spaces.Box(-np.inf, np.inf, (3,), np.float32)
         if self.masks == "observation":
             return spaces.Dict(observation=box, action_mask=spaces.MultiBinary(int(self.actions[agent].n)))
-        return box
+        return spaces.Dict(observation=box) if self.masks == "info, beside a Dict" else box
 
     def action_space(self, agent):
         return self.actions[agent]
@@ -79,4 +79,6 @@ class Stage(ParallelEnv):
                 observations[agent] = {"observation": observations[agent], "action_mask": mask}
             else:
                 infos[agent]["action_mask"] = mask
+            if self.masks == "info, beside a Dict":
+                observations[agent] = {"observation": observations[agent]}
         return observations, infos

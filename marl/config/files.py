@@ -3,7 +3,7 @@
 import codecs
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,15 @@ def check_version(version: Any, path: str | os.PathLike) -> None:
 
 
 def read_toml(path: str | os.PathLike) -> dict[str, Any]:
+    return {name: value for name, value in _read(path).items() if name != "inexact"}
+
+
+def inexact_in(path: str | os.PathLike) -> list[str]:
+    """The environments' arguments that this config.toml holds only roughly."""
+    return _read(path).get("inexact", [])
+
+
+def _read(path: str | os.PathLike) -> dict[str, Any]:
     try:
         data = Path(path).read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
@@ -40,9 +49,25 @@ def read_toml(path: str | os.PathLike) -> dict[str, Any]:
     return _with_nulls(values)
 
 
-def to_toml(config: Config) -> str:
+def to_toml(config: Config, inexact: Iterable[str] = ()) -> str:
     """Everything but `out`, so that `--config` with this text starts a new run."""
-    return toml_of({name: value for name, value in vars(config).items() if name != "out"})
+    settings = {name: value for name, value in vars(config).items() if name != "out"}
+    names = sorted({*inexact, *inexact_arguments(config)})
+    return toml_of(settings | ({"inexact": names} if names else {}))
+
+
+def inexact_arguments(config: Config) -> list[str]:
+    """Those that would come back from TOML as something else: a tuple as a list, a key or an object as text."""
+    tables = (*config.env_kwargs, *config.eval_env_kwargs)
+    return sorted({name for table in tables for name, value in table.items() if not _survives(value)})
+
+
+def _survives(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _survives(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_survives, value))
+    return value is None or type(value) in (bool, int, float, str) or getattr(value, "ndim", None) == 0
 
 
 def toml_of(settings: Mapping[str, Any]) -> str:

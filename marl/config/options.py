@@ -102,7 +102,7 @@ def _text(value: Any) -> str:
 
 
 def _code(value: Any) -> Any:
-    is_name = isinstance(value, str) and ":" in value and "nearest:" not in value and not value.lstrip().startswith("{")
+    is_name = isinstance(value, str) and ":" in value and not value.lstrip().startswith(("{", "nearest:"))
     return _require(callable(value) or is_name, value)
 
 

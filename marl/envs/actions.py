@@ -5,7 +5,7 @@ flat     a float32 row in the environment's units: Box values and discrete value
 encoded  what the networks use: continuous values in [-1, 1], then a one-hot block per discrete choice
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,11 @@ def to_flat(space: spaces.Space, native: Any) -> np.ndarray:
     if isinstance(space, spaces.Tuple):
         return np.concatenate([to_flat(part, value) for part, value in zip(space, native, strict=True)])
     return np.asarray(native, np.float32).ravel()
+
+
+def mask_in(holder: Any) -> Any:
+    """The action mask in an observation or an info, or None."""
+    return holder.get("action_mask") if isinstance(holder, Mapping) else None
 
 
 def mask_rows(space: spaces.Space, mask: Any) -> list[np.ndarray]:

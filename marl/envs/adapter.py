@@ -10,7 +10,7 @@ from pettingzoo import AECEnv
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from marl.envs import headless
-from marl.envs.actions import to_native
+from marl.envs.actions import mask_in, to_native
 from marl.envs.batched import BatchedEnv, BatchOptions, Outcome
 from marl.envs.journeys import Journey, stock_journey
 from marl.envs.spec import EnvSpec, Sight
@@ -47,7 +47,7 @@ class Adapter(BatchedEnv):
             self._read(sight, row, copy, [], observations, infos)
             if self.spec.layout.heads and infos and not self.masks_in_infos:
                 self.masks_in_infos = any(
-                    "action_mask" in (infos.get(agent) or {}) and not isinstance(observations[agent], Mapping)
+                    mask_in(infos.get(agent)) is not None and mask_in(observations[agent]) is None
                     for agent in self._acting[copy]
                 )
         return sight
@@ -113,6 +113,9 @@ class Adapter(BatchedEnv):
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
             return None
         return (frame[..., :3] * (255 if frame.dtype.kind == "f" and frame.max() <= 1 else 1)).astype(np.uint8)
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        raise UsageError("The state of a PettingZoo or Gymnasium environment cannot be saved.")
 
     def infos(self, copy: int) -> Mapping:
         return self._infos[copy] or {}

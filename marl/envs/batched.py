@@ -10,8 +10,9 @@ import numpy as np
 from marl.arrays import Arrays
 from marl.envs.journeys import Journey
 from marl.envs.spec import EnvSpec, Sight
-from marl.envs.streams import Streams, derive_seed
+from marl.envs.streams import Streams
 from marl.errors import RunError, UsageError
+from marl.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Step:
 class BatchedEnv(ABC):
     """Copies of an environment. `reset` and `step` are for users; collectors use `begin` and `advance`.
 
-    A subclass writes `_begin`, `_advance` and, if it can draw, `render`.
+    A subclass writes `_begin`, `_advance`, `_state_arrays` and, if it can draw, `render`.
     """
 
     masks_in_infos = False  # found out by the first `begin`
@@ -166,7 +167,7 @@ class BatchedEnv(ABC):
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         """The arrays, themselves, that hold a subclass's state."""
-        raise UsageError("The state of a PettingZoo or Gymnasium environment cannot be saved.")
+        raise NotImplementedError(f"{type(self).__name__} needs _state_arrays, so that checkpoints can hold it.")
 
     def __enter__(self) -> Self:
         return self

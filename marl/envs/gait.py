@@ -11,7 +11,7 @@ LEEWAY = 0.2  # in load lengths
 
 
 def good_form(observations: np.ndarray) -> np.ndarray:
-    """[copy, walker]: for running fast, in place under the load, and upright. Nothing on any other task."""
+    """[copy, walker]: for running fast, in place under the load, and upright. Nothing at any other width."""
     if observations.shape[2] not in (ALONE, UNDER_A_LOAD):
         return np.zeros(observations.shape[:2])
     speed = observations[..., SPEED]  # 0.12 for each m/s

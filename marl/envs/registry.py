@@ -16,7 +16,7 @@ from marl.envs.adapter import TURN_BASED, Adapter
 from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.builtins import BATCHED, BUILTINS, STOCK
 from marl.envs.parallel import SingleCopy
-from marl.errors import UsageError, did_you_mean, in_one_line
+from marl.errors import UsageError, did_you_mean, in_one_line, require_extra
 
 
 def make_batched(
@@ -103,9 +103,7 @@ def _factory(env: Code) -> Callable[..., Any]:
         return env
     if not isinstance(env, str):
         raise UsageError(f"env must be an id or a function that makes one, not a {type(env).__name__}.")
-    if re.fullmatch(r"[\w.]+:[\w/.-]+-v\d+", env):  # Gymnasium's own form: import a module, then use its id
-        return functools.partial(gymnasium.make, env, disable_env_checker=True)
-    if ":" in env:
+    if references.is_code(env):
         return references.load(env)
     if env.startswith("mpe/"):
         _import_mpe()
@@ -113,22 +111,21 @@ def _factory(env: Code) -> Callable[..., Any]:
         return functools.partial(pettingzoo.make, "parallel", env)
     if env in pettingzoo.aec_registry:
         raise UsageError(f"{env} {TURN_BASED}")
-    if env in gymnasium.registry:
+    if env in gymnasium.registry or ":" in env:  # module:id
         return functools.partial(gymnasium.make, env, disable_env_checker=True)
     raise UsageError(f"Unknown environment {env}.{_suggestion(env)}")
 
 
 def _import_mpe() -> None:
     """Importing mpe2 registers its ids."""
-    if importlib.util.find_spec("mpe2") is None:
-        raise UsageError("The mpe/... environments need a package: pip install mpe2")
+    require_extra("mpe", "An mpe/... environment", "mpe2")
     importlib.import_module("mpe2")
 
 
 def _suggestion(env: str) -> str:
     if env.endswith(".py"):
         return f" Name the function that makes it: {env}:make_env"
-    if "simple" in env or "mpe" in env:
+    if re.search(r"\bmpe2?\b", env) or importlib.util.find_spec("mpe2"):
         _import_mpe()
     known = [*pettingzoo.parallel_registry, *gymnasium.registry]
 

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.arrays import Array, Arrays
-from marl.envs.actions import ActionLayout, mask_rows
+from marl.envs.actions import ActionLayout, mask_in, mask_rows
 from marl.envs.spaces import Description, describe, flatten, rebuild
 from marl.errors import UsageError, did_you_mean
 
@@ -137,8 +137,7 @@ class EnvSpec:
         return stuck
 
     def _read_mask(self, masks: np.ndarray, index: int, observation: Any, info: Mapping) -> bool:
-        mask = observation.get("action_mask") if isinstance(observation, Mapping) else None
-        mask = info.get("action_mask") if mask is None else mask
+        mask = mask_in(info) if mask_in(observation) is None else mask_in(observation)
         masks[:] = self.layout.exists[index]
         if mask is None:
             return True

@@ -1,7 +1,5 @@
 """Random streams, one per copy, that advance together in one array operation (SplitMix64)."""
 
-from enum import IntEnum
-
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -32,22 +30,3 @@ class Streams:
     def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
         """[copy, count] in [0, 1)."""
         return (self.bits(copies, count) >> np.uint64(11)).view(np.int64) * 2.0**-53
-
-
-class Purpose(IntEnum):
-    """A key for `derive_seed`, so that no two parts of a run share their random numbers."""
-
-    WEIGHTS = 0
-    COPIES = 1
-    ACTING = 2
-    LEARNING = 3
-    EVALUATION = 4
-    FINAL_SCORE = 5
-    GLANCE = 6
-    SAMPLE = 7
-    INSPECTION = 8
-
-
-def derive_seed(*keys: int) -> int:
-    """One seed from several; different keys give unrelated seeds."""
-    return int(np.random.SeedSequence([len(keys), *keys]).generate_state(1, np.uint64)[0] >> np.uint64(1))

@@ -11,7 +11,6 @@ from marl.config.settings import Config
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Exploring, Greedy, Sampling
 from marl.experience.bonus import Bonus
 from marl.experience.camera import Filming
@@ -19,6 +18,7 @@ from marl.experience.collector import Collector, Order
 from marl.experience.rollout import Rollout
 from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.team import TeamPolicy
+from marl.seeds import Purpose, derive_seed
 
 
 class Pool(Protocol):

@@ -88,7 +88,7 @@ class DDPG(Stateful):
             (flatten(self.target_exchange), self.policy_optimiser.flat),
             (flatten(self.target_critics), self.critic_optimiser.flat),
         ]
-        tape = policy.can_be_taped and config.critic is None
+        tape = policy.can_be_taped and config.critic is None and type(self) is DDPG  # a subclass may read anything
         self._critic_pass = Taped(self._critic_gradient, policy.device, tape)
         self._policy_pass = Taped(self._policy_gradient, policy.device, tape)
         self._shaping = torch.ones((), device=policy.device)  # as a tensor, it can change under a tape

@@ -50,7 +50,7 @@ class PPO(Stateful):
         self.value_scale = Normaliser(policy.roster, 1).to(policy.device)
         self.policy_optimiser = Optimiser("policy", policy.exchange, policy.roster, config.max_grad_norm)
         self.critic_optimiser = Optimiser("critic", self.critic, policy.roster, config.max_grad_norm)
-        tape = policy.can_be_taped and config.critic is None
+        tape = policy.can_be_taped and config.critic is None and type(self) is PPO  # a subclass may read anything
         self._passes = [Taped(self._gradients_of, policy.device, tape, kept=4) for _ in range(config.threads)]
         # These follow schedules. As tensors, they can change under a tape.
         self._clip, self._entropy = torch.zeros(2, device=policy.device)

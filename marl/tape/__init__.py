@@ -4,6 +4,7 @@ Small networks spend most of their time in Python, in autograd and in making vie
 a flat list of kernels that write into a few fixed buffers. It records in milliseconds.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ _DEPENDS_ON_VALUES = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.nondeterministic_seeded,
 }
+_RECORDING = threading.RLock()  # torch notes in one global whether any thread is in a dispatch mode
 
 
 def rounded_up(rows: int) -> int:
@@ -72,7 +74,7 @@ class _Tape:
             return given[torch.arange(rows) % len(given)].contiguous()
 
         inputs = [each.map(own) if isinstance(each, Arrays) else each for each in arguments]
-        with _Recorder() as recorder:
+        with _RECORDING, _Recorder() as recorder:
             outputs = function(*inputs)
         self._inputs = [tensor.numpy() for tensor in _arrays_in(inputs)]
         self._outputs = tree_map_only(Tensor, Tensor.detach, outputs)

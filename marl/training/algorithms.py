@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from marl import references
 from marl.config.algorithms import ALGORITHMS
 from marl.config.settings import Config
-from marl.envs.streams import Purpose, derive_seed
 from marl.experience.collector import Order
 from marl.experience.pool import count_lanes
 from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout
 from marl.negotiation.team import TeamPolicy
+from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.budget import Budget
 from marl.training.environments import first_impressions

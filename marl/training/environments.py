@@ -9,7 +9,6 @@ from marl.config.settings import Config, Environment, paired
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build, stock_of
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import Purpose, derive_seed
 from marl.errors import UsageError
 from marl.experience.behaviours import Greedy
 from marl.experience.bonus import Bonus
@@ -20,6 +19,7 @@ from marl.experience.scorekeeper import Scorekeeper
 from marl.negotiation.history import View
 from marl.negotiation.team import TeamPolicy
 from marl.negotiation.topology import needs_positions
+from marl.seeds import Purpose, derive_seed
 
 GLANCE_COPIES, GLANCE_STEPS = 2, 64
 

@@ -11,12 +11,12 @@ from marl.envs.batched import BatchOptions
 from marl.envs.builtins import GAMES
 from marl.envs.registry import build, is_batched
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import Purpose, derive_seed
 from marl.experience.behaviours import Greedy, Sampling
 from marl.experience.camera import Filming
 from marl.experience.collector import Collector
 from marl.experience.rollout import Episodes
 from marl.negotiation.team import TeamPolicy
+from marl.seeds import Purpose, derive_seed
 from marl.training.environments import evaluation_environments, labels
 from marl.training.referee import Referee, report
 

@@ -16,7 +16,6 @@ from marl.config.inspecting import EvalOptions, PlayOptions, WatchOptions
 from marl.config.layers import build_config, build_options
 from marl.config.settings import Code, Environment, paired
 from marl.envs.registry import stock_of
-from marl.envs.streams import Purpose, derive_seed
 from marl.errors import RunError, UsageError, say
 from marl.experience.camera import Filming
 from marl.negotiation.team import TeamPolicy
@@ -24,8 +23,10 @@ from marl.runs.folder import existing, replacing
 from marl.runs.gifs import name_gif, write_gif
 from marl.runs.teams import load_team
 from marl.runs.videos import require_mp4, write_mp4
+from marl.seeds import Purpose, derive_seed
 from marl.training.environments import evaluation_environments, labels, require_playable
 from marl.training.evaluation import Trial, default_episodes, evaluation_of
+from marl.training.restoring import warn_of_inexact
 from marl.training.threads import using_threads
 
 
@@ -51,11 +52,14 @@ class _Stage:
         if len(options.env_kwargs) not in (1, len(sources)):
             raise UsageError(f"Give --env-kwargs once, or once for each of the {len(sources)} environments.")
         environments = paired(sources, options.env_kwargs)
+        taken = []
         for index, (source, kwargs) in enumerate(environments):
             if index < len(own) and (not options.env or _is_same_task(source, own[index][0])):
-                environments[index] = (source, {**own[index][1], **kwargs})
+                taken.append({name: value for name, value in own[index][1].items() if name not in kwargs})
+                environments[index] = (source, {**taken[-1], **kwargs})
             elif any(old for _, old in own) and not kwargs:
                 say(f"{references.describe(source)} is played with its defaults, not with the run's --env-kwargs.")
+        warn_of_inexact(folder, taken)
         for label, environment in zip(labels(environments), environments, strict=True):
             require_playable(team.spec, label, environment)
         return cls(team, saved, environments, options, config.episode_limit)

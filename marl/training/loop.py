@@ -12,11 +12,11 @@ import numpy as np
 
 from marl.config.settings import Config
 from marl.envs.registry import is_batched
-from marl.envs.streams import Purpose
 from marl.errors import UsageError
 from marl.experience.pool import Pool
 from marl.experience.rollout import Episodes
 from marl.negotiation.team import TeamPolicy
+from marl.seeds import Purpose
 from marl.training.algorithms import Algorithm
 from marl.training.averages import Averages
 from marl.training.budget import Budget, Clock, Interval
@@ -44,6 +44,7 @@ class Training:
         self.episodes = self._batches = 0
         self.env_changes: dict[str, Any] = {}
         self.stopped_because, self.is_over = "", False
+        self.reopened = False  # its last checkpoint says that it is over, and it has a new budget
         self._savable = all(map(is_batched, config.env))
         self._mid_batch = False
         self._unclaimed: dict[str, Any] = {}

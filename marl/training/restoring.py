@@ -1,11 +1,11 @@
 """Takes up a saved run: all of it to resume, or its weights to start another."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from marl.config.files import to_toml
+from marl.config.files import inexact_in, to_toml, toml_of
 from marl.config.layers import RESUME_SETTINGS, build_config, flag
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
@@ -17,6 +17,7 @@ from marl.runs.gifs import list_gifs
 from marl.training.environments import difference_to_a_policy
 from marl.training.loop import Training
 
+_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")  # from Python, these can be given again
 _MISFIT = (RuntimeError, ValueError, KeyError)  # how a state of another shape fails to load
 
 
@@ -33,7 +34,7 @@ def latest_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Path]]:
 
 def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     config = build_config({"config": folder / "config.toml", **settings})
-    for name in sorted(settings.keys() - RESUME_SETTINGS):
+    for name in sorted(settings.keys() - {*RESUME_SETTINGS, *_ARGUMENTS}):
         raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
     for name in ("env", "eval_env", "observation_bonus"):
         if not _same_but_moved(getattr(written, name), getattr(config, name)):
@@ -41,11 +42,29 @@ def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], se
                 f"On resuming, {flag(name)} only says where the run's own code is now. "
                 f"For another, start a new run with --init-from {folder}."
             )
+    inexact = inexact_in(folder / "config.toml")
+    for name in _ARGUMENTS:
+        if _exact_part(getattr(written, name), inexact) != _exact_part(getattr(config, name), inexact):
+            raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
+    warn_of_inexact(folder, [table for name in _ARGUMENTS if name not in settings for table in getattr(config, name)])
     if config.steps is not None and config.steps != written.steps and config.steps < saved["step"]:
         raise UsageError(f"--steps is the run's total, and it has already taken {saved['step']:,}.")
     if settings.get("minutes") and config.minutes is not None:
         return dataclasses.replace(config, minutes=saved["seconds"] / 60 + config.minutes)
     return config
+
+
+def warn_of_inexact(folder: Path, taken: Iterable[Mapping[str, Any]]) -> None:
+    """`taken` are the environments' arguments that come from config.toml, and not from the caller."""
+    inexact = inexact_in(folder / "config.toml")
+    if rough := {name: value for table in taken for name, value in table.items() if name in inexact}:
+        say(f"The environment gets {rough}, which is not exactly what it trained with. Give env_kwargs again.")
+
+
+def _exact_part(tables: Iterable[Mapping[str, Any]], inexact: list[str]) -> str:
+    """As config.toml would hold it."""
+    parts = [{name: name in inexact or table[name] for name in sorted(table)} for table in tables]
+    return toml_of({"tables": parts})
 
 
 def _same_but_moved(old: Any, new: Any) -> bool:
@@ -63,7 +82,8 @@ def carry_on(training: Training, saved: Mapping[str, Any], new_budget: bool) -> 
     except _MISFIT as error:
         raise UsageError(f"{saved['path']} does not fit the run's config.toml: {_gist(error)}") from error
     training.budget.start(saved["seconds"])
-    if new_budget and training.progress < 1:
+    if training.progress < 1 and (new_budget or not training.stopped_because):
+        training.reopened = training.is_over or bool(training.stopped_because)
         training.is_over, training.stopped_because = False, ""
     if training.is_over:
         say("This run is over. To train on, give it a new budget: --steps or --minutes.")
@@ -82,8 +102,10 @@ def tidy(training: Training, written: Config, damaged: list[Path]) -> None:
             gif.path.unlink()
     (folder / "result.json").unlink(missing_ok=True)
     if (written.steps, written.minutes) != (config.steps, config.minutes):
+        written = dataclasses.replace(written, steps=config.steps, minutes=config.minutes)
+        text = to_toml(written, inexact_in(folder / "config.toml"))
         with replacing(folder / "config.toml") as file:
-            file.write(to_toml(dataclasses.replace(written, steps=config.steps, minutes=config.minutes)).encode())
+            file.write(text.encode())
 
 
 def take_weights(training: Training, run: str) -> None:

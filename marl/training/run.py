@@ -17,7 +17,6 @@ from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.layers import build_config
 from marl.config.settings import Code, Config
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import Purpose, derive_seed
 from marl.errors import RunError, UsageError
 from marl.experience.pool import LocalPool, Pool
 from marl.experience.workers import ProcessPool
@@ -29,6 +28,7 @@ from marl.runs import checkpoints
 from marl.runs import folder as run_folder
 from marl.runs.logs import Logs
 from marl.runs.report import write_report
+from marl.seeds import Purpose, derive_seed
 from marl.training import restoring, summary
 from marl.training.algorithms import Algorithm, OffPolicy, OnPolicy
 from marl.training.callbacks.base import Callback

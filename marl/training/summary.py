@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from marl.config.files import inexact_arguments
 from marl.config.layers import flag
 from marl.config.settings import Config, DDPGConfig, LearnerConfig, PPOConfig
 from marl.envs.spec import EnvSpec
@@ -45,6 +46,8 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
     idle = [flag(f.name) for f in others if f.name not in shared and getattr(config, f.name) != f.default]
     if idle:
         yield f"{config.algo} does not use {', '.join(idle)}."
+    if inexact := ", ".join(inexact_arguments(config)):
+        yield f"config.toml cannot hold {inexact} exactly. Give env_kwargs again to marl.resume and marl.evaluate."
     weights = config.observation_bonus if isinstance(config.observation_bonus, Mapping) else {}
     if lacking := [entry for entry in weights if int(entry) >= spec.observation_size]:
         yield f"--observation-bonus gets nothing from entry {', '.join(lacking)}: an observation is shorter than that."

@@ -1,9 +1,10 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from marl import UsageError
-from marl.config.files import to_toml
+from marl.config.files import inexact_in, to_toml
 from marl.config.layers import build_config
 from marl.config.settings import Config
 
@@ -98,3 +99,16 @@ def test_mistakes_are_named(tmp_path, text, complaint):
 @pytest.mark.parametrize("field", dataclasses.fields(Config), ids=lambda field: field.name)
 def test_every_default_is_a_value_that_its_setting_accepts(field):
     assert field.name == "env" or field.metadata["kind"].read(field.default) == field.default
+
+
+def test_a_module_may_be_called_nearest():
+    assert build_config({"env": "x", "topology": "graphs.k_nearest:table"}).topology == "graphs.k_nearest:table"
+
+
+@pytest.mark.parametrize("value", [(1, 2), {1: 2}, [{"deep": (1,)}], {1, 2}, len, np.ones(2)], ids=str)
+def test_what_toml_would_alter_is_listed_in_the_file(tmp_path, value):
+    exact = {"a": None, "b": [1, {"c": 0.5}], "d": "text", "e": np.int64(3)}
+    path = tmp_path / "config.toml"
+    path.write_text(to_toml(build_config({"env": "x", "env_kwargs": exact | {"rough": value}})))
+    assert inexact_in(path) == ["rough"]
+    assert build_config({"config": path}).env_kwargs[0].items() >= exact.items()

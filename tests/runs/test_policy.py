@@ -151,9 +151,10 @@ def test_loading_prefers_the_best_falls_back_and_names_what_is_wrong(train, tmp_
         marl.load_policy(tmp_path)
 
 
-def test_masks_in_infos_are_required_and_an_empty_one_means_the_agent_has_left(train):
+@pytest.mark.parametrize("masks", ["info", "info, beside a Dict"])
+def test_masks_in_infos_are_required_and_an_empty_one_means_the_agent_has_left(train, masks):
     def make():
-        return Stage(COMINGS_AND_GOINGS, spaces.Discrete(6), "info")
+        return Stage(COMINGS_AND_GOINGS, spaces.Discrete(6), masks)
 
     policy, env = marl.load_policy(train(make, **BRIEF)), make()
     observations, infos = env.reset(0)

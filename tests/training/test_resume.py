@@ -31,6 +31,11 @@ class Halt(marl.Callback):
             self.how()
 
 
+class Stopper(marl.Callback):
+    def on_rollout_end(self, training, rollout):
+        training.stop()
+
+
 def crash():
     raise ZeroDivisionError
 
@@ -126,6 +131,38 @@ def test_a_new_budget_extends_a_run_and_a_spent_one_only_scores_it_again(train, 
 def test_a_run_that_stopped_itself_stays_stopped_until_it_gets_a_new_budget(train, tmp_path):
     folder = stopped(train, tmp_path / "run", 100, signal_self(signal.SIGINT), **LONGER, stop_at_score=-1e9)
     assert marl.resume(folder).steps == 100 and marl.resume(folder, steps=999).steps == 200
+
+
+@pytest.mark.parametrize("callbacks", [[], [Stopper()]], ids=["spent", "stopped"])
+def test_a_new_budget_outlasts_a_crash_before_the_next_checkpoint(train, callbacks):
+    run = train(GAME, **BRIEF, callbacks=callbacks)
+    with pytest.raises(ZeroDivisionError):
+        marl.resume(run, steps=300, callbacks=[Halt(0, crash)])
+    assert marl.resume(run).steps == 300
+
+
+def paying(goals, size):
+    return Stage(on_step=lambda _, __, rewards: rewards.update(dict.fromkeys(rewards, goals.get(3, 0) * size)))
+
+
+def test_arguments_that_toml_cannot_hold_are_named_and_can_be_given_again(train, capsys):
+    kwargs = {"goals": {3: 1.0}, "size": np.float32(2)}
+    run = train(paying, env_kwargs=kwargs, **BRIEF)
+    assert run.mean_return == 12 and "cannot hold goals exactly" in capsys.readouterr().err
+    assert marl.resume(run, steps=160, env_kwargs=kwargs).mean_return == 12
+    assert marl.evaluate(run, episodes=1, env_kwargs={"goals": {3: 1.0}})["mean_return"] == 12
+    assert "not exactly" not in capsys.readouterr().err
+    with pytest.raises(marl.UsageError, match="cannot change --env-kwargs"):
+        marl.resume(run, env_kwargs=kwargs | {"size": 3.0})
+    for forgetful in (lambda: marl.resume(run, steps=200), lambda: marl.evaluate(run, episodes=1)):
+        forgetful()
+        assert "gets {'goals': {'3': 1.0}}, which is not exactly" in capsys.readouterr().err
+
+
+def test_another_gymnasium_id_is_not_taken_for_moved_code(train):
+    run = train("gymnasium:CartPole-v1", **BRIEF)
+    with pytest.raises(marl.UsageError, match="only says where"):
+        marl.resume(run, env="gymnasium:CartPole-v0")
 
 
 def test_a_budget_that_was_overshot_can_be_given_again(train):

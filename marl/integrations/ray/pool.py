@@ -14,7 +14,6 @@ from ray.exceptions import GetTimeoutError, NodeDiedError, ObjectLostError, OutO
 
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import derive_seed
 from marl.errors import RunError, say
 from marl.experience.collector import Order
 from marl.experience.pool import lanes_of
@@ -24,6 +23,7 @@ from marl.experience.worker import Worker
 from marl.integrations.ray.connection import connected
 from marl.integrations.ray.parcel import Parcel
 from marl.processes import ONE_THREAD
+from marl.seeds import derive_seed
 
 MAX_LOSSES_IN_A_ROW = 3  # more is the environment crashing, not the cluster
 _LOST = (RayActorError, ObjectLostError, NodeDiedError, OutOfMemoryError)

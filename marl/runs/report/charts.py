@@ -79,7 +79,7 @@ def interval_chart(title: str, rows: Sequence[tuple[np.ndarray, float, Sequence[
     """For each row: its scores as dots, their summary as a bar, and its interval as a box."""
     width, pitch = 540, max(26, 220 // len(rows))
     height = pitch * len(rows) + BOTTOM
-    x, parts = _Axis(np.concatenate([scores for scores, _, _ in rows] or [np.zeros(1)]), RIGHT, width - RIGHT), []
+    x, parts = _Axis(np.concatenate([scores for scores, _, _ in rows]), RIGHT, width - RIGHT), []
     for tick in x.ticks:
         parts.append(tag("line", x1=x(tick), x2=x(tick), y1=TOP, y2=height - BOTTOM, class_="rule"))
         parts.append(tag("text", short(tick), x=x(tick), y=height - 5, text_anchor="middle"))

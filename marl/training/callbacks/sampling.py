@@ -3,9 +3,9 @@
 import numpy as np
 
 from marl.envs.spec import EnvSpec
-from marl.envs.streams import Purpose, derive_seed
 from marl.experience.rollout import Rollout
 from marl.runs.folder import replacing
+from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.callbacks.base import Callback
 from marl.training.evaluation import Evaluation

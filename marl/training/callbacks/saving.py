@@ -14,7 +14,8 @@ class Saving(Callback):
     """It comes after the callbacks that have state, so that it saves their state as a batch left it."""
 
     def on_start(self, training: Training) -> None:
-        self._saved_step = training.steps if checkpoints.newest_first(training.path) else -1
+        is_saved = checkpoints.newest_first(training.path) and not training.reopened
+        self._saved_step = training.steps if is_saved else -1
         self._saved_at, self._evaluated = training.budget.seconds, False
         self._save_latest(training)
 
