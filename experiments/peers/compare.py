@@ -24,11 +24,11 @@ PEERS = {
     "benchmarl": "benchmarl==1.5.2 torchrl==0.11.1 pettingzoo==1.24.3 Box2D==2.3.10 pygame pymunk<7 scipy",
 }
 RACES = {  # the peer, what is counted, and how often the two take turns
-    "maddpg_update": ("machin", "updates", 3),
-    "td3_update": ("sb3", "updates", 3),
-    "ppo_bipedal": ("sb3", "steps", 1),
-    "mappo_multiwalker": ("benchmarl", "steps", 1),
-    "maddpg_multiwalker": ("benchmarl", "steps", 1),
+    "maddpg_update": ("machin", "updates", 5),
+    "td3_update": ("sb3", "updates", 5),
+    "ppo_bipedal": ("sb3", "steps", 3),
+    "mappo_multiwalker": ("benchmarl", "steps", 3),
+    "maddpg_multiwalker": ("benchmarl", "steps", 3),
 }
 
 
@@ -58,7 +58,9 @@ def speed(task):
     peer, unit, rounds = RACES[task]
     pairs = [(carry_out(peer, task), carry_out("marl", task)) for _ in range(rounds)]
     theirs, ours = map(max, zip(*pairs, strict=True))
-    print(f"{task}: {peer} {theirs:.1f} {unit} a second, marl {ours:.1f}: {ours / theirs:.2f} times", flush=True)
+    turns = ", ".join(f"{own / other:.2f}" for other, own in pairs)
+    best = f"{peer} {theirs:.1f} {unit} a second, marl {ours:.1f}: {ours / theirs:.2f} times"
+    print(f"{task}: {best} (each turn: {turns})", flush=True)
 
 
 def score(library):
