@@ -10,7 +10,7 @@ from marl.negotiation.layers import group_of_each_weight
 from marl.negotiation.roster import Roster
 from marl.state import Stateful
 
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_ADAM: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
@@ -58,7 +58,7 @@ class Optimiser(Stateful):
         # The tiny term keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
         gradient += 1e-16
         tensors: tuple = [self.flat], [gradient], [self.mean], [self._square], [], [self.flat.new_full((), self._steps)]
-        torch.ops.aten._fused_adam_(*tensors, lr=learning_rate, **_ADAM)
+        torch._fused_adam_(*tensors, lr=learning_rate, **_ADAM)
         return value
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:

@@ -60,8 +60,10 @@ class PPO(Stateful):
         """Learn from one batch, yielding the metrics of each update."""
         config, lessons = self.config, self.prepare(moves, sequels, progress)
         pace = self.follow_schedules(progress)
+        if self.policy.device.type == "cpu":
+            lessons = lessons.map(Tensor.numpy)  # which picks rows at less cost
         with ThreadPoolExecutor(len(self._passes)) as threads:
-            for index, rows in enumerate(self._minibatches(len(lessons.features), lessons.features.device)):
+            for index, rows in enumerate(self._minibatches(len(lessons.features))):
                 means = self._gradients(lessons, rows, threads)
                 policy_gradient, critic_gradient = means.pop("policy_gradient"), means.pop("critic_gradient")
                 metrics = {name: value.item() for name, value in means.items()}
@@ -130,9 +132,9 @@ class PPO(Stateful):
                 "ratio_error": moved.max(),
             }
 
-    def _gradients(self, lessons: Lessons, rows: Tensor, threads: Executor) -> dict[str, Tensor]:
+    def _gradients(self, lessons: Lessons, rows: np.ndarray, threads: Executor) -> dict[str, Tensor]:
         """Each thread takes a share of the rows. That scales better than threads inside each small product."""
-        shares = rows.tensor_split(min(len(self._passes), len(rows)))
+        shares = np.array_split(rows, min(len(self._passes), len(rows)))
         work = [functools.partial(self._share, lessons, *pair) for pair in zip(shares, self._passes, strict=False)]
         others = [threads.submit(job) for job in work[1:]]
         parts = [work[0](), *(other.result() for other in others)]
@@ -146,10 +148,9 @@ class PPO(Stateful):
         del whole["live"]
         return whole
 
-    def _share(self, lessons: Lessons, rows: Tensor, run: Taped) -> dict[str, Tensor]:
+    def _share(self, lessons: Lessons, rows: np.ndarray, run: Taped) -> dict[str, Tensor]:
         # Batches of whole episodes come in every size. Rows in which nobody is alive make those few, and add nothing.
-        padded = torch.cat([rows, rows[:1].expand(rounded_up(len(rows)) - len(rows))])
-        batch = lessons.map(lambda tensor: tensor.index_select(0, padded))
+        batch = lessons[np.concatenate([rows, rows[:1].repeat(rounded_up(len(rows)) - len(rows))])]
         batch.sight.alive[len(rows) :] = False
         return run(batch)
 
@@ -168,7 +169,6 @@ class PPO(Stateful):
     def _unscaled(self, values: Tensor) -> Tensor:
         return self.value_scale.undo(values[..., None]).squeeze(-1)
 
-    def _minibatches(self, rows: int, device: torch.device) -> Iterator[Tensor]:
+    def _minibatches(self, rows: int) -> Iterator[np.ndarray]:
         for _ in range(self.config.epochs):
-            order = torch.as_tensor(self.rng.permutation(rows), device=device)
-            yield from order.tensor_split(min(self.config.minibatches, rows))
+            yield from np.array_split(self.rng.permutation(rows), min(self.config.minibatches, rows))

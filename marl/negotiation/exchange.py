@@ -59,11 +59,13 @@ class Exchange(nn.Module):
     def draw(self, copies: int, rng: np.random.Generator, deterministic: bool = False) -> Draws:
         """Offers are lost even when acting deterministically: the radio is no better then."""
         config, shape = self.config, (copies, self.agents, self.config.rounds)
+        slots = self.topology.slots if config.drop_rate else 0
+        if not config.rounds:
+            return Draws(np.empty(shape, np.float32), np.empty((*shape, slots), bool))
         factors = np.full(shape, config.anneal_mean, np.float32)
         if not deterministic and config.rounds > 1:
             factors = (factors + config.anneal_std * rng.standard_normal(shape, np.float32)).clip(0, 1)
         factors[..., :1] = 1
-        slots = self.topology.slots if config.drop_rate else 0
         return Draws(factors.cumprod(-1), rng.random((*shape, slots)) >= config.drop_rate)
 
     def forward(self, features: Tensor, sight: Sight, draws: Draws) -> Deal:

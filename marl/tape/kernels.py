@@ -50,8 +50,8 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         return functools.partial(torch.sum, given[0], tuple(range(given[0].ndim)), out=outputs[0])
     if name == "relu":
         return functools.partial(torch.clamp_min, given[0], 0, out=outputs[0])
-    ways: list[tuple[Any, str]] = [(getattr(torch, name, None), "out"), (operation.overloadpacket, "grad_input")]
-    for function, keyword in ways:
+    for owner, attribute, keyword in [(torch, name, "out"), (operation.overloadpacket, "grad_input", "grad_input")]:
+        function: Any = getattr(owner, attribute, None)  # the very overload: finding it anew costs more than the work
         trial = torch.empty_like(outputs[0])
         try:
             function(*given, **named, **{keyword: trial})
