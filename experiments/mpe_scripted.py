@@ -22,7 +22,7 @@ def nearest_assignment(world):
 
 
 def goals_that_others_know(world):
-    return {agent.goal_a: agent.goal_b for agent in world.agents if agent.goal_a is not None}
+    return {speaker.goal_a: speaker.goal_b for speaker in world.agents if not speaker.silent}
 
 
 def score(task, find_goals):
