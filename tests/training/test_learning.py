@@ -59,7 +59,9 @@ def test_recall_needs_history(train, algo):
 def test_levers_needs_talk(train):
     settings = {"algo": "mappo", "copies": 500, "history": 0, "policy_lr": 3e-3, "eval_episodes": 2000}
     assert train("marl/levers-v0", **settings, steps=100_000, rounds=1).mean_return >= 0.9
-    assert 0.62 <= train("marl/levers-v0", **settings, steps=70_000, rounds=0).mean_return <= 0.674 + 0.01
+    # Pulling at random already earns 0.672, so a silent team is slow to settle on a good best guess.
+    patient = {"steps": 200_000, "entropy": 0, "eval_every": 4000}
+    assert 0.62 <= train("marl/levers-v0", **settings, **patient, rounds=0).mean_return <= 0.674 + 0.01
 
 
 def paying_one(ending):
