@@ -137,7 +137,8 @@ class EnvSpec:
         return stuck
 
     def _read_mask(self, masks: np.ndarray, index: int, observation: Any, info: Mapping) -> bool:
-        mask = mask_in(info) if mask_in(observation) is None else mask_in(observation)
+        if (mask := mask_in(observation)) is None:
+            mask = mask_in(info)
         masks[:] = self.layout.exists[index]
         if mask is None:
             return True

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from marl import references
-from marl.config.files import FORMAT_VERSION
+from marl.config.files import FORMAT_VERSION, inexact_in
 from marl.config.inspecting import EvalOptions, PlayOptions, WatchOptions
 from marl.config.layers import build_config, build_options
 from marl.config.settings import Code, Environment, paired
@@ -59,7 +59,7 @@ class _Stage:
                 environments[index] = (source, {**taken[-1], **kwargs})
             elif any(old for _, old in own) and not kwargs:
                 say(f"{references.describe(source)} is played with its defaults, not with the run's --env-kwargs.")
-        warn_of_inexact(folder, taken)
+        warn_of_inexact(inexact_in(folder / "config.toml"), taken)
         for label, environment in zip(labels(environments), environments, strict=True):
             require_playable(team.spec, label, environment)
         return cls(team, saved, environments, options, config.episode_limit)

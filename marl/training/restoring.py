@@ -35,7 +35,7 @@ def latest_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Path]]:
 def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     config = build_config({"config": folder / "config.toml", **settings})
     for name in sorted(settings.keys() - {*RESUME_SETTINGS, *_ARGUMENTS}):
-        raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
+        raise _cannot_change(name, folder)
     for name in ("env", "eval_env", "observation_bonus"):
         if not _same_but_moved(getattr(written, name), getattr(config, name)):
             raise UsageError(
@@ -45,8 +45,8 @@ def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], se
     inexact = inexact_in(folder / "config.toml")
     for name in _ARGUMENTS:
         if _exact_part(getattr(written, name), inexact) != _exact_part(getattr(config, name), inexact):
-            raise UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
-    warn_of_inexact(folder, [table for name in _ARGUMENTS if name not in settings for table in getattr(config, name)])
+            raise _cannot_change(name, folder)
+    warn_of_inexact(inexact, [table for name in _ARGUMENTS if name not in settings for table in getattr(config, name)])
     if config.steps is not None and config.steps != written.steps and config.steps < saved["step"]:
         raise UsageError(f"--steps is the run's total, and it has already taken {saved['step']:,}.")
     if settings.get("minutes") and config.minutes is not None:
@@ -54,9 +54,12 @@ def config_to_resume(folder: Path, written: Config, saved: Mapping[str, Any], se
     return config
 
 
-def warn_of_inexact(folder: Path, taken: Iterable[Mapping[str, Any]]) -> None:
+def _cannot_change(name: str, folder: Path) -> UsageError:
+    return UsageError(f"A resumed run cannot change {flag(name)}. Start a new one with --init-from {folder}.")
+
+
+def warn_of_inexact(inexact: list[str], taken: Iterable[Mapping[str, Any]]) -> None:
     """`taken` are the environments' arguments that come from config.toml, and not from the caller."""
-    inexact = inexact_in(folder / "config.toml")
     if rough := {name: value for table in taken for name, value in table.items() if name in inexact}:
         say(f"The environment gets {rough}, which is not exactly what it trained with. Give env_kwargs again.")
 
