@@ -52,9 +52,9 @@ def test_relay_climbs_one_stair_a_round(train, algo, rounds):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_recall_needs_history(train, algo):
-    settings = {"rounds": 0, "action_penalty": 0.01}  # with less, MADDPG can saturate on a wrong choice
-    assert per_step(train, "recall", algo, 5000, 6000, **settings, history=1) >= 0.94
-    assert per_step(train, "recall", algo, 2000, 3000, **settings, history=0) <= 0.5 + 0.05
+    settings = {"action_penalty": 0.01} if "ddpg" in algo else {}  # with the default, they can stick on a wrong choice
+    assert per_step(train, "recall", algo, 5000, 6000, **settings, rounds=0, history=1) >= 0.94
+    assert per_step(train, "recall", algo, 2000, 3000, **settings, rounds=0, history=0) <= 0.5 + 0.05
 
 
 def test_levers_needs_talk(train):
@@ -77,8 +77,8 @@ def paying_one(ending):
 @pytest.mark.parametrize("settings", [{"algo": "ddpg"}, {"algo": "maddpg", "n_step": 3}, {"algo": "ppo"}], ids=str)
 def test_a_time_limit_bootstraps_and_a_termination_does_not(train, settings, ending, value):
     small = {"rounds": 0, "history": 0, "discount": 0.8, "critic_hidden": 32, "steps": 1500, "eval_episodes": 1}
-    # A policy that moves climbs the critic's errors, which lifts the value.
-    ddpg = {"warmup": 750, "policy_lr": 1e-9, "target_rate": 0.3, "batch_size": 64, "critic_lr": 0.01}
+    # The policy climbs the critic's errors, which lifts the value. A long warm-up keeps those errors small.
+    ddpg = {"warmup": 750, "target_rate": 0.3, "batch_size": 64, "critic_lr": 0.01}
     ppo = {"rollout_steps": 32, "minibatches": 1, "gae_lambda": 0, "normalise_values": False, "critic_lr": 0.01}
     run = train(lambda: paying_one(ending), **small, **settings, **(ppo if settings["algo"] == "ppo" else ddpg))
     learned = rows(run)[-1]["value"]
