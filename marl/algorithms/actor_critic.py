@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.base import Metrics, OffPolicy, is_ours
 from marl.algorithms.losses import live_mean, squared_error
-from marl.algorithms.optimiser import Optimiser, WeightVector
+from marl.algorithms.optimiser import WeightVector
 from marl.algorithms.returns import n_step_targets
 from marl.batches import Array, Batch
 from marl.config.options import NONE, POSITIVE, SWITCH, UP_TO_ONE, count, one_of, option
@@ -73,8 +73,8 @@ class ActorCritic(OffPolicy):
             Critic(actor, config, self.centralised, judges_actions=True) for _ in range(1 + self.settings.twin_critics)
         )
         self.target_critics = copy.deepcopy(self.critics)
-        self.policy_optimiser = Optimiser("policy", actor.network, actor.groups, config.max_grad_norm)
-        self.critic_optimiser = Optimiser("critic", self.critics, actor.groups, config.max_grad_norm)
+        self.policy_optimiser = self.optimiser_for("policy", actor.network)
+        self.critic_optimiser = self.optimiser_for("critic", self.critics)
         self.counts |= {"critic_updates": 0, "policy_updates": 0, "target_updates": 0}
         self._followers = [(WeightVector(self.target_critics), self.critic_optimiser.weights)]
         self._next_actor = actor.network  # it chooses the actions that targets bootstrap from

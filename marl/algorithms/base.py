@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from marl.algorithms.augmentation import randomly_shifted
 from marl.algorithms.losses import live_mean
-from marl.algorithms.optimiser import scheduled
+from marl.algorithms.optimiser import Optimiser, scheduled
 from marl.algorithms.pieces import mean_over, rows_in_a_piece
 from marl.algorithms.returns import shape_rewards, shaping_share
 from marl.algorithms.sending import cost_share, send_log_probs, talk_cost_loss
+from marl.algorithms.soap import Soap
 from marl.batches import as_tensors, map_arrays
 from marl.budget import Budget
 from marl.capture import capture
@@ -156,6 +157,11 @@ class Algorithm(ABC):
             self._cost_share.fill_(cost_share(progress))
         if self.config.shaping_curve is not None:
             self._shaping.fill_(shaping_share(self.config.shaping_curve, progress))
+
+    def optimiser_for(self, name: str, module: nn.Module) -> Optimiser:
+        """As --optimiser and --max-grad-norm have it. `name` is for errors."""
+        kind = Soap if self.config.optimiser == "soap" else Optimiser
+        return kind(name, module, self.actor.groups, self.config.max_grad_norm)
 
     def learning_rate(self, first: float) -> float:
         """As --lr-schedule has it now."""

@@ -11,7 +11,7 @@ from marl.errors import RunError
 from marl.groups import NO_GROUP, AgentGroups, group_of_each_weight
 from marl.state import Stateful
 
-_ADAM: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
@@ -45,7 +45,8 @@ class Optimiser(Stateful):
     Gradients and moments are each one vector, in the order of the module's parameters.
     """
 
-    saved = ("exp_avg", "exp_avg_sq", "steps")
+    saved: tuple[str, ...] = ("exp_avg", "exp_avg_sq", "steps")
+    _square_decay = 0.999
 
     def __init__(self, name: str, module: nn.Module, groups: AgentGroups, max_grad_norm: float | None) -> None:
         self.name, self._limit, self.steps = name, max_grad_norm, 0
@@ -85,14 +86,17 @@ class Optimiser(Stateful):
             raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
         if self._limit is not None and length > self._limit:
             gradient *= self._limit / length if self._teams == 1 else self._team_factors(gradient, self._limit)
-        tensors = [self.weights.get()], [gradient.add_(self._tiny)], [self.exp_avg], [self.exp_avg_sq]
-        adam(*tensors, [], [self._counter], fused=True, lr=learning_rate, **_ADAM)
         self.steps += 1
+        self._descend(self.weights.get(), gradient.add_(self._tiny), learning_rate)
         return value
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._counter.fill_(self.steps)
+
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        tensors = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq]
+        adam(*tensors, [], [self._counter], fused=True, lr=learning_rate, beta2=self._square_decay, **_ADAM)
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:
         """One team's large gradient must not shrink another's."""

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from marl.algorithms.base import Metrics, OnPolicy
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, live_mean, squared_error, standardised
-from marl.algorithms.optimiser import Optimiser, scheduled
+from marl.algorithms.optimiser import scheduled
 from marl.algorithms.returns import generalised_advantages
 from marl.algorithms.sending import send_log_probs, talk_cost_loss
 from marl.batches import Array, Batch, map_arrays
@@ -101,8 +101,8 @@ class PPO(OnPolicy):
         self.critic = Critic(actor, config, self.centralised, judges_actions=False)
         self.critic_state = self.critic.initial_state(count_copies(config))  # where each copy's last rollout ended
         self.value_scale = Normaliser(actor.groups, 1).to(actor.device)
-        self.policy_optimiser = Optimiser("policy", actor.network, actor.groups, config.max_grad_norm)
-        self.critic_optimiser = Optimiser("critic", self.critic, actor.groups, config.max_grad_norm)
+        self.policy_optimiser = self.optimiser_for("policy", actor.network)
+        self.critic_optimiser = self.optimiser_for("critic", self.critic)
         self.counts |= {"critic_updates": 0, "policy_updates": 0}
         self._team_mean, self._warned = TeamMean(actor.groups).to(actor.device), False
         self._passes = [self.captured(self._gradients_of, kept=4) for _ in range(config.threads)]

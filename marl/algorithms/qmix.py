@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from marl.algorithms.base import Metrics, OffPolicy
 from marl.algorithms.losses import live_mean, squared_error
-from marl.algorithms.optimiser import Optimiser, WeightVector
+from marl.algorithms.optimiser import WeightVector
 from marl.algorithms.returns import n_step_targets
 from marl.algorithms.sending import other_thresholds
 from marl.config.options import FRACTION, UP_TO_ONE, option
@@ -88,8 +88,8 @@ class QMIX(OffPolicy):
         super().__init__(actor, config)
         self.mixer = Mixer(actor, config.critic_hidden).to(actor.device)
         self.target_actor, self.target_mixer = copy.deepcopy(actor.network), copy.deepcopy(self.mixer)
-        self.policy_optimiser = Optimiser("policy", actor.network, actor.groups, config.max_grad_norm)
-        self.critic_optimiser = Optimiser("critic", self.mixer, actor.groups, config.max_grad_norm)
+        self.policy_optimiser = self.optimiser_for("policy", actor.network)
+        self.critic_optimiser = self.optimiser_for("critic", self.mixer)
         self._targets = WeightVector(self.target_actor), WeightVector(self.target_mixer)
         self._pass = self.captured(self._gradients)
 

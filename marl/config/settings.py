@@ -79,12 +79,12 @@ class WatchConfig:
     """Evaluating, recording and stopping"""
 
     eval_env: tuple[Code, ...] = option((), several(ENV),
-        "where to score, if not in the training environments (for the walker simulator, the stock ones); repeatable")
+        "where to score, if not in the training environments (the simulator's last score is on stock); repeatable")
     eval_env_kwargs: tuple[Mapping[str, Any], ...] = option(({},), several(TABLE),
         "keyword arguments for --eval-env; once for all, or once for each")
     eval_every: int | None = option(None, NONE | count(1), "steps between evaluations; none is ten a run")
     eval_episodes: int | None = option(None, NONE | count(1),
-        "episodes in an evaluation; none is 10, or 500 of a built-in game")
+        "episodes in an evaluation; none is 10, 500 of a built-in game, or up to 200 on the simulator")
     eval_deterministic: bool = option(True, SWITCH, "evaluate the policy's best guess rather than its samples")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
     wandb: str | None = option(None, NONE | TEXT, "mirror the run to this W&B project, or entity/project")
@@ -184,6 +184,8 @@ class LearnerConfig:
     """Learning"""
 
     discount: float = option(0.98, FRACTION, "weight of the next step's value")
+    optimiser: str = option("adam", one_of("adam", "soap"),
+        "soap is Adam along the main axes of each layer's gradients: a step costs more, and often learns more")
     policy_lr: float = option(1e-3, POSITIVE, "the policy's learning rate")
     critic_lr: float = option(2e-3, POSITIVE, "the critic's learning rate")
     lr_schedule: str = option("linear", SCHEDULE, "constant, or falling to 0 over the budget: linear, cosine")

@@ -14,6 +14,7 @@ _ADDED_SETTINGS |= {"sequence_length": 16, "burn_in": 8, "env_agents": "auto", "
 _ADDED_SETTINGS |= {"range": "none", "bits": 32, "channel_noise": 0.0, "delay": 0, "talk_cost": 0.0}
 _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": {}, "self_play": False}
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
+_ADDED_SETTINGS |= {"optimiser": "adam"}
 
 
 def completed_config(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -104,6 +104,7 @@ def awkward():
         (GAME, {"algo": "maddpg", "twin_critics": True, "target_noise": 0.1, "n_step": 2, "history": 2}),
         (awkward, {"algo": "ddpg", "topology": "nearest:1", "drop_rate": 0.2}),
         (GAME, {"algo": "mappo", "distribution": "beta", "pooled_critic": True}),
+        (GAME, {"algo": "mappo", "optimiser": "soap", "rollout_steps": 60, "minibatches": 1}),
         (awkward, {"algo": "ppo", "fragments": True, "share_parameters": False}),
         (awkward, {"algo": "maddpg", "memory": "gru", "sequence_length": 4, "reward_split": "mean"}),
         (GAME, {"algo": "ppo", "memory": "gru", "fragments": True, "rollout_steps": 14, "reward_split": 0.5}),

@@ -55,7 +55,7 @@ def stopped(train, folder, step, how, env=GAME, **settings):
 
 
 def leaves(tree, path=""):
-    tree = dict(enumerate(tree)) if isinstance(tree, tuple) else tree
+    tree = dict(enumerate(tree)) if isinstance(tree, tuple | list) else tree
     if not isinstance(tree, dict):
         return {path: np.asarray(tree).tolist()}
     return {key: leaf for name, part in tree.items() for key, leaf in leaves(part, f"{path}/{name}").items()}
@@ -79,7 +79,7 @@ def board_steps(run):
     [
         {"algo": "maddpg", "update_every": 14, "noise": "ou", "replay_size": 120, "n_step": 3, "target_noise": 0.1},
         {"algo": "ddpg", "update_every": 14, "curriculum": STAGES, "save_observations": 30, "stop_on_plateau": 99},
-        {"algo": "ppo", "fragments": True, "rollout_steps": 26, "env": ["marl/recall-v0"] * 2},
+        {"algo": "ppo", "fragments": True, "rollout_steps": 26, "env": ["marl/recall-v0"] * 2, "optimiser": "soap"},
         {"algo": "maddpg", "workers": 1, "overlap": True, "update_every": 22, "action_repeat": 2, **WALKERS},
         {"algo": "mappo", "workers": 2, "threads": 2, **WALKERS},
         {"algo": "ddpg", "update_every": 14, "n_step": 2, **GRU},

@@ -43,7 +43,8 @@ class Model(nn.Module):
 
 
 class MachinAlgorithm(Algorithm):
-    fixed: ClassVar[dict[str, Any]] = {"teams": "one", "action_penalty": 0.0}  # what its updates leave no choice in
+    # What its updates leave no choice in.
+    fixed: ClassVar[dict[str, Any]] = {"teams": "one", "action_penalty": 0.0, "optimiser": "adam"}
     framework: Any
 
     def common_settings(self) -> dict[str, Any]:

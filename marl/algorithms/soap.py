@@ -1,0 +1,86 @@
+"""Adam in the eigenbasis of each layer's gradients. Where inputs are correlated, as a history's are, it learns sooner.
+
+SOAP  Vyas et al. (2024), SOAP: improving and stabilizing Shampoo using Adam, arXiv:2409.11321
+"""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.optimiser import Optimiser
+from marl.groups import AgentGroups, GroupLinear
+from marl.state import Stateful
+
+DECAY = 0.99  # of the covariances, and of Adam's second moment
+FIRST_TURNS, TURN_EVERY = (2, 5, 10, 20), 40  # the steps at which the bases are found anew
+WIDEST = 1024  # a wider layer's eigenvectors would cost more than they save
+
+
+class _Layer(Stateful):
+    """A layer's part of a vector, as [group, output, input], with the bias as one more input."""
+
+    saved = ("covariances", "bases")
+
+    def __init__(self, start: int, shape: torch.Size, device: torch.device) -> None:
+        self._place, self._shape = slice(start, start + shape.numel()), shape
+        # Each list has the outputs' side, and then the inputs'.
+        self.bases = [torch.eye(size, device=device).repeat(shape[0], 1, 1) for size in shape[1:]]
+        self.covariances = [torch.zeros_like(basis) for basis in self.bases]
+
+    def of(self, vector: Tensor) -> Tensor:
+        return vector[self._place].view(self._shape)
+
+    def measure(self, gradient: Tensor) -> None:
+        self.covariances[0].baddbmm_(gradient, gradient.mT, beta=DECAY)
+        self.covariances[1].baddbmm_(gradient.mT, gradient, beta=DECAY)
+
+    def turn(self, mean: Tensor, square: Tensor) -> None:
+        """To the covariances' eigenvectors, taking Adam's moments along."""
+        new = [torch.linalg.eigh(each.double()).eigenvectors.float() for each in self.covariances]
+        left, right = new[0].mT @ self.bases[0], self.bases[1].mT @ new[1]
+        mean.copy_(left @ mean @ right)
+        square.copy_(left.square() @ square @ right.square())
+        for basis, own in zip(self.bases, new, strict=True):
+            basis.copy_(own)
+
+    def rotate(self, values: Tensor) -> None:
+        torch.bmm(torch.bmm(self.bases[0].mT, values), self.bases[1], out=values)
+
+    def rotate_back(self, values: Tensor) -> None:
+        torch.bmm(torch.bmm(self.bases[0], values), self.bases[1].mT, out=values)
+
+
+class Soap(Optimiser):
+    """Its moments list the built-in dense layers first, rotated. Any other weight follows, and gets plain Adam."""
+
+    saved = ("_layers",)
+    _square_decay = DECAY
+
+    def __init__(self, name: str, module: nn.Module, groups: AgentGroups, max_grad_norm: float | None) -> None:
+        super().__init__(name, module, groups, max_grad_norm)
+        everything = torch.arange(len(self.exp_avg))
+        places = dict(zip(self._parameters, everything.split([*map(Tensor.numel, self._parameters)]), strict=True))
+        tables = []
+        for layer in (each for each in module.modules() if isinstance(each, GroupLinear) and each.weight.numel()):
+            rows = layer.groups, len(layer.bias) // layer.groups
+            if max(rows[1], layer.weight.shape[1]) <= WIDEST:
+                tables.append(torch.cat([places.pop(each).view(*rows, -1) for each in (layer.weight, layer.bias)], 2))
+        starts, device = itertools.accumulate(map(Tensor.numel, tables), initial=0), self.exp_avg.device
+        self._layers = [_Layer(start, table.shape, device) for table, start in zip(tables, starts, strict=False)]
+        self._order = torch.cat([*map(Tensor.flatten, tables), *places.values()]).to(device)
+        self._gradient, self._change = torch.zeros_like(self.exp_avg), torch.zeros_like(self.exp_avg)
+        self._views = [(layer, layer.of(self._gradient), layer.of(self._change)) for layer in self._layers]
+
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
+        torch.index_select(gradient, 0, self._order, out=self._gradient)
+        turns = self.steps in FIRST_TURNS or self.steps % TURN_EVERY == 0
+        for layer, own, _ in self._views:
+            layer.measure(own)
+            if turns:
+                layer.turn(layer.of(self.exp_avg), layer.of(self.exp_avg_sq))
+            layer.rotate(own)
+        super()._descend(self._change.zero_(), self._gradient, learning_rate)
+        for layer, _, change in self._views:
+            layer.rotate_back(change)
+        weights.index_add_(0, self._order, self._change)
