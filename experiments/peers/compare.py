@@ -3,7 +3,7 @@
 python experiments/peers/compare.py speed [TASK...]     one process at a time: run it on an idle machine
 python experiments/peers/compare.py score [LIBRARY...]  10 minutes each, two at a time
 
-Every process gets one thread.
+Every process gets one thread. A speed is the median of the turns, and so is a ratio.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 from marl.processes import ONE_THREAD
 
@@ -57,10 +58,9 @@ def carry_out(library, task):
 def speed(task):
     peer, unit, rounds = RACES[task]
     pairs = [(carry_out(peer, task), carry_out("marl", task)) for _ in range(rounds)]
-    theirs, ours = map(max, zip(*pairs, strict=True))
-    turns = ", ".join(f"{own / other:.2f}" for other, own in pairs)
-    best = f"{peer} {theirs:.1f} {unit} a second, marl {ours:.1f}: {ours / theirs:.2f} times"
-    print(f"{task}: {best} (each turn: {turns})", flush=True)
+    (theirs, ours), ratios = map(median, zip(*pairs, strict=True)), [own / other for other, own in pairs]
+    medians = f"{peer} {theirs:.1f} {unit} a second, marl {ours:.1f}: {median(ratios):.2f} times"
+    print(f"{task}: {medians} (each turn: {', '.join(f'{ratio:.2f}' for ratio in ratios)})", flush=True)
 
 
 def score(library):

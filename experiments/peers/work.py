@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import statistics
 import sys
 import time
 
@@ -12,8 +13,8 @@ MINUTES, EPISODES = 10, 100
 
 
 def updates_a_second(update, count=16, repeats=10):
-    """`update(count)` makes that many. The best timing counts, since a machine's noise only ever slows one."""
-    return max(count / seconds(lambda: update(count)) for _ in range(repeats))
+    """`update(count)` makes that many. The median leaves out the first calls, which set things up."""
+    return statistics.median(count / seconds(lambda: update(count)) for _ in range(repeats))
 
 
 def seconds(work):
