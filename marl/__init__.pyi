@@ -114,6 +114,7 @@ def train(
     proposer: str | Callable[..., Any] | None = ...,
     reviser: str | Callable[..., Any] | None = ...,
     discount: float = ...,
+    optimiser: str = ...,
     policy_lr: float = ...,
     critic_lr: float = ...,
     lr_schedule: str = ...,

@@ -2,7 +2,7 @@
 
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -87,6 +87,7 @@ class BatchedEnv(ABC):
     may_be_empty = False  # it says when an episode has ended, and until then may have no agent
     reuses_names = False  # an agent can be terminated and alive: a newcomer has taken its name at once
     lockstep = False  # a copy that is left out of a step moves on all the same, so it must `begin` before its next
+    draws_poses = False  # it has `pose` and `painter`
 
     def __init__(self, spec: EnvSpec, options: BatchOptions) -> None:
         self.spec = spec.read_by(options.encoder)
@@ -110,6 +111,14 @@ class BatchedEnv(ABC):
     def render(self, copy: int = 0) -> np.ndarray | None:
         """One copy as a [height, width, 3] uint8 picture, or None if the environment cannot draw."""
         return None
+
+    def pose(self, copy: int) -> np.ndarray:
+        """One row: all that changes, within an episode, of what `render` would draw."""
+        raise NotImplementedError
+
+    def painter(self, copy: int) -> Callable[[np.ndarray], np.ndarray]:
+        """Draws the poses of that copy's present episode, at any time and in any process."""
+        raise NotImplementedError
 
     def infos(self, copy: int) -> Mapping:
         """What the environment said of each agent on one copy's last step."""

@@ -1,4 +1,4 @@
-"""walker_ppo's `observation_bonus`. Saved configs name it, so it stays here under this name."""
+"""Functions for `observation_bonus` on the walkers. Saved configs name them, so their names and values stay."""
 
 import numpy as np
 
@@ -12,13 +12,24 @@ LEEWAY = 0.2  # in load lengths
 
 def good_form(observations: np.ndarray) -> np.ndarray:
     """[copy, walker]: for running fast, in place under the load, and upright. Nothing at any other width."""
+    return _form(observations, for_speed=0.7, for_upright=1.0, for_splits=0.0)
+
+
+def running_form(observations: np.ndarray) -> np.ndarray:
+    """The presets'. It also charges a slow walker for spreading its legs, or it would shuffle along in the splits."""
+    return _form(observations, for_speed=1.0, for_upright=0.5, for_splits=-1.0)
+
+
+def _form(observations: np.ndarray, for_speed: float, for_upright: float, for_splits: float) -> np.ndarray:
     if observations.shape[2] not in (ALONE, UNDER_A_LOAD):
         return np.zeros(observations.shape[:2])
     speed = observations[..., SPEED]  # 0.12 for each m/s
     pace = np.maximum(speed, 0)
     # Its own speed tells a walker more about its gait than the load's does. The cube keeps it from settling.
-    running = 3 * speed * (0.7 + 4 * pace**2)
-    return running * _in_place(observations) + _upright(observations) * np.clip(1.5 - 2 * pace, 0, 1)
+    running = 3 * speed * (for_speed + 4 * pace**2)
+    splits = (observations[..., HIPS[0]] - observations[..., HIPS[1]]) ** 2
+    posture = for_upright * _upright(observations) + for_splits * splits
+    return running * _in_place(observations) + posture * np.clip(1.5 - 2 * pace, 0, 1)
 
 
 def _in_place(observations: np.ndarray) -> np.ndarray | float:

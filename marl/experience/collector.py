@@ -94,7 +94,8 @@ class Collector(Stateful):
             self._restart(~playing)
         layout, cut_short = self.env.spec.observation_layout, request.whole_episodes and bool(playing.any())
         whole = Episodes.concatenate(episodes)
-        return Rollout(*recorder.by_copy(), whole, taken, layout, cut_short, self.env.spec.has_turns)
+        filming, self.statistics.camera.seconds = self.statistics.camera.seconds, 0.0
+        return Rollout(*recorder.by_copy(), whole, taken, layout, cut_short, self.env.spec.has_turns, filming)
 
     def play_out(self) -> Episodes:
         """Finish the episode in each copy, keeping only the scores. The collector is then spent."""

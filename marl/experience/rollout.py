@@ -48,7 +48,7 @@ class Episodes(Batch):
     returns: np.ndarray  # [episode, agent]: raw
     present: np.ndarray  # [episode, agent]: the agent took part
     lengths: np.ndarray  # [episode], in environment steps
-    clips: np.ndarray  # [episode] of Clip, or None where not recorded
+    clips: np.ndarray  # [episode] of Clip or Footage, or None where not recorded
 
     @property
     def mean_returns(self) -> np.ndarray:
@@ -72,6 +72,7 @@ class Rollout:
     layout: ObservationLayout = field(repr=False)
     cut_short: bool = False  # whole episodes were asked for, and took too long
     has_turns: bool = False  # as the environment's spec now has it
+    filming_seconds: float = 0.0  # of the time that it took
     # Copies whose earlier episodes were lost with their worker, so that this batch does not continue them.
     restarted: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
@@ -105,4 +106,5 @@ class Rollout:
             parts[0].layout,
             any(part.cut_short for part in parts),
             any(part.has_turns for part in parts),
+            max(part.filming_seconds for part in parts),
         )

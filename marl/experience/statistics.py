@@ -36,9 +36,10 @@ class EpisodeStatistics(Stateful):
         running.returns[copies] += timestep.rewards
         running.present[copies] |= acted | (timestep.rewards != 0) if self._env.spec.has_turns else acted
         running.lengths[copies] += 1
-        for copy in self.camera.rolling:
-            if copy in copies:
-                self.camera.shoot(copy, running.returns[copy].sum() / max(running.present[copy].sum(), 1))
+        if self.camera.rolling:
+            scores = running.mean_returns.tolist()
+            for copy in sorted(self.camera.rolling.keys() & copies.tolist()):
+                self.camera.shoot(copy, scores[copy])
 
     def finish(self, copies: np.ndarray) -> Episodes:
         episodes = self._running[copies]

@@ -1,11 +1,10 @@
-"""What watches a run: the public base class, and the logs, checkpoints, GIFs, report, early stopping and curricula."""
+"""What watches a run: the public base class, and the logs, checkpoints, report, early stopping and curricula."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +24,8 @@ from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.diagnostics import describe_actions, unequal_teammates
 from marl.training.evaluation import Evaluation
-from marl.viz.recordings import Clip, name_gif, write_gif
+from marl.viz.camera import Footage
+from marl.viz.recordings import Clip
 from marl.viz.report import write_report
 from marl.viz.views import sample_views, write_views
 
@@ -42,7 +42,11 @@ class Episode:
     length: int
     mean_return: float  # over the agents that took part
     returns: dict[str, float]  # raw, by agent
-    clip: Clip | None = field(repr=False)
+    film: Clip | Footage | None = field(repr=False)
+
+    @property
+    def clip(self) -> Clip | None:
+        return None if self.film is None else self.film.drawn()
 
 
 class Callback:
@@ -226,33 +230,6 @@ def _save(training: Training, name: str, state: dict[str, Any], **more: Any) -> 
         facts |= {"opponents": list(training.config.opponent)}
         facts |= more | describe_actor(training.actor)
         checkpoints.save(training.path, name, facts, state)
-
-
-class Gifs(Callback):
-    def on_episode_end(self, training: Training, episode: Episode) -> None:
-        if episode.clip is not None:
-            _keep(training, episode.clip, name_gif("", episode.number, training.steps, episode.mean_return))
-
-    def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
-        keep_gifs(training, evaluation, "eval", training.episodes, training.steps)
-
-
-def keep_gifs(training: Training, evaluation: Evaluation, kind: str, episode: int, step: int) -> list[Path]:
-    """The episode that an evaluation filmed in each environment, if it filmed any."""
-    paths = []
-    for env, episodes in enumerate(evaluation.episodes):
-        if episodes.clips[0] is not None:
-            name = name_gif(f"{kind}_env{env}_" if env else f"{kind}_", episode, step, episodes.mean_returns[0])
-            paths += _keep(training, episodes.clips[0], name)
-    return paths
-
-
-def _keep(training: Training, clip: Clip, name: str) -> list[Path]:
-    if clip.trouble:
-        training.console.notice(f"No GIFs: {clip.trouble}")
-        return []
-    with training.clock.timing("save"):
-        return [write_gif(training.path / "gifs" / name, clip)]
 
 
 class Views(Callback):

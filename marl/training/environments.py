@@ -34,11 +34,17 @@ def labels(environments: list[Environment]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
 
 
-def evaluation_environments(config: Config, changes: Mapping[str, Any] | None = None) -> list[Environment]:
-    """A policy exploits any flaw in a simulator, so by default it is scored on what that stands in for."""
+def selection_environments(config: Config, changes: Mapping[str, Any] | None = None) -> list[Environment]:
+    """Where a run evaluates as it goes, and so chooses its best checkpoint."""
     if config.eval_env:
         return paired(config.eval_env, config.eval_env_kwargs)
-    return [stock_of(source, {**kwargs, **(changes or {})}) for source, kwargs in config.environments]
+    return [(source, {**kwargs, **(changes or {})}) for source, kwargs in config.environments]
+
+
+def evaluation_environments(config: Config, changes: Mapping[str, Any] | None = None) -> list[Environment]:
+    """A policy exploits any flaw in a simulator, so by default it is scored on what that stands in for."""
+    environments = selection_environments(config, changes)
+    return environments if config.eval_env else [stock_of(*each) for each in environments]
 
 
 def side_copies(config: Config, source: Code, wanted: int) -> int:

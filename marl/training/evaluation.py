@@ -8,7 +8,7 @@ import numpy as np
 
 from marl.config.settings import Config, Environment
 from marl.envs.batched import BatchedEnv, BatchOptions
-from marl.envs.builtins import GAMES
+from marl.envs.builtins import GAMES, STOCK
 from marl.envs.registry import build, is_batched
 from marl.envs.spec import EnvSpec
 from marl.experience.collector import Collector
@@ -19,11 +19,13 @@ from marl.nn.actor import Actor
 from marl.runs.opponents import Opponent
 from marl.runs.wording import score_of
 from marl.seeds import Purpose, derive_seed
-from marl.training.environments import evaluation_environments, labels, side_copies
+from marl.training.environments import evaluation_environments, labels, selection_environments, side_copies
 from marl.training.episode_metrics import EpisodeMetrics, report
 from marl.viz.camera import Filming
 
 AT_ONCE, AT_ONCE_IF_BUILT_IN = 50, 500  # copies
+# Episodes on the simulator: of an evaluation, at most and for each minute of a run; and of the closing score.
+SIMULATED, SIMULATED_PER_MINUTE, CLOSING = 200, 25, 50
 
 
 @dataclass(frozen=True)
@@ -101,15 +103,34 @@ class Evaluator:
 
     def __init__(self, spec: EnvSpec, config: Config, opponents: Sequence[Opponent]) -> None:
         self.actor, self._config, self._opponents = Actor(spec, config).eval(), config, opponents
-        self.episodes = config.eval_episodes or default_episodes(evaluation_environments(config))
+        environments = selection_environments(config)
+        self.episodes = self._closing_episodes = config.eval_episodes or default_episodes(environments)
+        if not config.eval_episodes and all(str(source) in STOCK for source, _ in environments):
+            affordable = round(SIMULATED_PER_MINUTE * (config.minutes or SIMULATED))
+            self.episodes, self._closing_episodes = min(max(affordable, self.episodes), SIMULATED), CLOSING
 
-    def play(
-        self, weights: dict[str, np.ndarray], purpose: Purpose, env_changes: Mapping[str, Any], film: bool
-    ) -> Evaluation:
+    def play(self, weights: dict[str, np.ndarray], env_changes: Mapping[str, Any]) -> Evaluation:
         config = self._config
         self.actor.load_weights(weights)
-        filming = Filming(self.episodes * film, strip=config.gif_strip)
-        manner = config.eval_deterministic, filming, config, self._opponents
-        plan = EvaluationPlan(self.episodes, derive_seed(purpose), *manner)
-        environments = evaluation_environments(config, env_changes)
-        return evaluation_of([self.actor] * len(environments), environments, plan, env_changes)
+        plan = self._plan(self.episodes, Purpose.EVALUATION, config.gifs and config.eval_gifs)
+        return self._played(selection_environments(config, env_changes), plan, env_changes)
+
+    def conclude(self, weights: dict[str, np.ndarray], env_changes: Mapping[str, Any]) -> tuple[Evaluation, Evaluation]:
+        """The closing score, and what holds the closing GIFs: filmed where the others were, so that all look alike."""
+        config, purpose = self._config, Purpose.FINAL_SCORE
+        self.actor.load_weights(weights)
+        scored, filmed = evaluation_environments(config, env_changes), selection_environments(config, env_changes)
+        apart = config.gifs and labels(scored) != labels(filmed)
+        score = self._played(
+            scored, self._plan(self._closing_episodes, purpose, config.gifs and not apart), env_changes
+        )
+        return score, self._played(filmed, self._plan(1, purpose, True), env_changes) if apart else score
+
+    def _plan(self, episodes: int, purpose: Purpose, film: bool) -> EvaluationPlan:
+        config, filming = self._config, Filming(episodes * film, strip=self._config.gif_strip)
+        return EvaluationPlan(
+            episodes, derive_seed(purpose), config.eval_deterministic, filming, config, self._opponents
+        )
+
+    def _played(self, environments: list[Environment], plan: EvaluationPlan, changes: Mapping[str, Any]) -> Evaluation:
+        return evaluation_of([self.actor] * len(environments), environments, plan, changes)

@@ -122,7 +122,7 @@ def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
         plan = stage.plan(chosen.episodes, Filming(1, strip=chosen.gif_strip, traces=True))
         for env, (label, environment) in enumerate(zip(labels(stage.environments), stage.environments, strict=True)):
             for number, metrics in enumerate(plan.play(actors[env], environment, at_once=1)):
-                clip, score = metrics.episodes.clips[0], float(metrics.episodes.mean_returns[0])
+                clip, score = metrics.episodes.clips[0].drawn(), float(metrics.episodes.mean_returns[0])
                 name = name_gif(f"seed_{chosen.seed}_" + f"env{env}_" * (env > 0), number, stage.saved["step"], score)
                 path = _unused(out / name, f".{chosen.format}")
                 facts = {"format_version": FORMAT_VERSION, "env": label, "return": score, "steps": clip.traces}

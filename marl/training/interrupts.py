@@ -26,6 +26,11 @@ class Interrupts:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @property
+    def is_waiting(self) -> bool:
+        """One has come and was put off, so work that can be left out should be."""
+        return self._asked or self._pending
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Put an interrupt off until the block is done."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from marl.config.files import inexact_arguments
 from marl.config.layers import flag
 from marl.config.settings import Config
+from marl.envs.builtins import STOCK
 from marl.envs.joint import COULD_BE_SEVERAL
 from marl.envs.registry import stock_is_missing
 from marl.envs.spec import EnvSpec
@@ -15,6 +16,7 @@ from marl.negotiation.topology import settle
 from marl.training.configuring import FIELDS, find_algorithm
 
 ON_THE_SIMULATOR = "Box2D is not installed, so scores and GIFs are the simulator's, not the stock environment's."
+PRESETS = "For settings that learn it in minutes, run python -m marl.experiments.walker_ddpg, or walker_ppo."
 
 
 def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
@@ -22,6 +24,7 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
         yield COULD_BE_SEVERAL
     if not config.eval_env and any(map(stock_is_missing, config.env)):
         yield ON_THE_SIMULATOR
+    yield from _faster_twins(config)
     yield from _idle(config, spec)
     if (
         config.topology == "full"
@@ -43,6 +46,13 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
     weights = config.observation_bonus if isinstance(config.observation_bonus, Mapping) else {}
     if lacking := [entry for entry in weights if int(entry) >= spec.observation_size]:
         yield f"--observation-bonus gets nothing from entry {', '.join(lacking)}: an observation is shorter than that."
+
+
+def _faster_twins(config: Config) -> Iterator[str]:
+    for twin, stock in STOCK.items():
+        if stock in config.env:
+            presets = f" {PRESETS}" * (twin == "marl/multiwalker-v0")
+            yield f"--env {twin} is the same task on a far faster simulator, and is scored on {stock}.{presets}"
 
 
 def _idle(config: Config, spec: EnvSpec) -> Iterator[str]:

@@ -35,7 +35,6 @@ from marl.training import restoring, summary
 from marl.training.callbacks import (
     Callback,
     Curriculum,
-    Gifs,
     ObservationSample,
     Recording,
     Reporting,
@@ -43,12 +42,12 @@ from marl.training.callbacks import (
     StopAtScore,
     StopOnPlateau,
     Views,
-    keep_gifs,
 )
 from marl.training.configuring import algorithm_of, build_config, exploration_of, saved_config
 from marl.training.console import Console
 from marl.training.environments import common_spec, require_room_to_evaluate, warm_up_normaliser
 from marl.training.fitting import fitted
+from marl.training.gifs import Gifs, keep_gifs
 from marl.training.hardware import choose_device, using_threads
 from marl.training.notices import notices
 from marl.training.sizing import require_memory
@@ -222,8 +221,8 @@ def _conclude(training: Training) -> Run:
     best = load_saved(folder, None)
     name = "latest" if len(training.actor.groups.teams) - len(config.opponent) > 1 else "best"
     weights = {name: tensor.numpy() for name, tensor in best["state"]["policy"].items()}
-    evaluation = training.evaluator.play(weights, Purpose.FINAL_SCORE, best["env_changes"], config.gifs)
-    gifs = keep_gifs(training, evaluation, name, best["episodes"], best["step"])
+    evaluation, filmed = training.evaluator.conclude(weights, best["env_changes"])
+    gifs = keep_gifs(training, filmed, name, best["episodes"], best["step"])
     result = {"step": best["step"], "mean_return": evaluation.mean_return, "reports": evaluation.reports}
     result |= {"checkpoint": name} | ({"score": evaluation.score} if config.opponent else {})
     with run_folder.replacing(folder / "result.json") as file:

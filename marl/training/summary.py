@@ -8,7 +8,7 @@ from marl import references
 from marl.config.settings import RUN_FIELDS
 from marl.runs.wording import in_words, score_of
 from marl.training.console import in_columns
-from marl.training.environments import evaluation_environments, labels
+from marl.training.environments import evaluation_environments, labels, selection_environments
 from marl.training.trainer import Training
 
 
@@ -27,9 +27,10 @@ def opening(training: Training) -> dict[str, str]:
     backend = " by Machin" if config.backend == "machin" else ""
     protocol = f"{references.describe(config.protocol)}, " * (config.protocol != "negotiate")
     memory = f"history {config.history}" + f", memory {config.memory}" * (config.memory != "stack")
+    chosen, scored = (", ".join(labels(each(config))) for each in (selection_environments, evaluation_environments))
     return {
         "environment": f"{', '.join(env_labels)} ({config.copies} copies {where})",
-        "scored on": ", ".join(labels(evaluation_environments(config))),
+        "scored on": scored if scored == chosen else f"{chosen} as it goes, and {scored} at the end",
         "agents": f"{len(agents)}: {', '.join(agents if len(agents) <= 8 else [*agents[:6], '...', agents[-1]])}",
         "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items()) if len(teams) > 1 else "one",
         **({"opponents": ", ".join(opponents)} if opponents else {}),
@@ -70,6 +71,8 @@ def closing(training: Training, result: Mapping[str, Any], gifs: list[Path]) -> 
     whose = f"the {result['checkpoint']} checkpoint's mean over {reports[0]['episodes']} new episodes"
     rows["score"] = f"{score:.4g} per {'learning ' * ('score' in result)}agent: {whose}"
     if len(reports) == 1 and "distance" in reports[0]:
+        if reports[0]["interval"]:
+            rows["interval"] = "{:.4g} to {:.4g}, at 95%".format(*reports[0]["interval"])
         rows["distance"] = f"{reports[0]['distance']:.1f} m, with a fall in {reports[0]['fall_rate']:.0%} of them"
     rows["checkpoint"] = f"step {result['step']:,}: marl.load_policy({str(folder)!r})"
     rows["report"] = str(folder / "report.html")

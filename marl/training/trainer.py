@@ -20,7 +20,6 @@ from marl.errors import UsageError
 from marl.experience.pool import Pool
 from marl.experience.rollout import Episodes
 from marl.nn.actor import Actor
-from marl.seeds import Purpose
 from marl.training.averages import Averages
 from marl.training.batching import Batching
 from marl.training.callbacks import Callback, Episode
@@ -113,9 +112,8 @@ class Training:
             self.console.end_progress()
 
     def _evaluate(self) -> None:
-        film = self.config.gifs and self.config.eval_gifs
         with self.clock.timing("evaluate"):
-            evaluation = self.evaluator.play(self.actor.weights(), Purpose.EVALUATION, self.env_changes, film)
+            evaluation = self.evaluator.play(self.actor.weights(), self.env_changes)
         with self.interrupts.held():
             self._tell("on_evaluation", evaluation)
 

@@ -2,22 +2,28 @@
 
 import functools
 import operator
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from marl.batches import map_arrays
 from marl.envs.batched import BatchedEnv
 from marl.envs.headless import advice_on
+from marl.envs.spec import EnvSpec
 from marl.errors import in_one_line
 from marl.negotiation.exchange import Noise
 from marl.nn.actor import Actor
 from marl.nn.inputs import ActorInput
 from marl.nn.memory import State
-from marl.viz.recordings import Clip
+from marl.viz.recordings import Clip, Reel
 from marl.viz.strip import draw_strip
-from marl.viz.trace import trace
+from marl.viz.trace import overhear, trace, trace_of
+
+WARMUP = "warmup"  # in place of a trace, for a random decision
 
 
 @dataclass(frozen=True)
@@ -28,42 +34,107 @@ class Filming:
     traces: bool = False  # also keep every step's trace, which takes memory in proportion to the episode
 
 
+@dataclass(frozen=True)
+class Caption:
+    """What all the strips of a film have in common."""
+
+    spec: EnvSpec
+    links: int
+    negotiates: bool
+
+    def strip(self, step: int, score: float, heard: Any) -> Callable[[int], Image.Image]:
+        remark = "first proposal (left) to action (right)" if self.negotiates else "no negotiation"
+        if heard == WARMUP:
+            heard, remark = {}, "warmup: random actions"
+        title = f"step {step}    return {score:.1f}"
+        return functools.partial(draw_strip, spec=self.spec, trace=heard, title=title, remark=remark, links=self.links)
+
+
+class Footage(Reel):
+    """An episode as states, from an environment that can draw those later. That costs a collector next to nothing."""
+
+    def __init__(self, fps: float, painter: Callable[[np.ndarray], np.ndarray], caption: Caption | None) -> None:
+        super().__init__(fps)
+        self._painter, self._caption = painter, caption
+        self._pose = self._record = np.dtype(np.void)  # as they come
+
+    def add(self, pose: np.ndarray | None, score: float, heard: Any) -> None:
+        """Call on every step, with a pose if `wants_frame`."""
+        if pose is not None:
+            # Bytes cross to another process far sooner than many small arrays.
+            self.frames.append((pose.tobytes(), score, heard.tobytes() if isinstance(heard, np.void) else heard))
+            self._pose = pose.dtype
+            self._record = heard.dtype if isinstance(heard, np.void) else self._record
+            self._thin()
+        self.length += 1
+
+    def drawn(self) -> Clip:
+        clip = Clip(self.fps)
+        clip.stride = self.stride
+        for step in range(self.length):
+            if not clip.wants_frame:
+                clip.add(None)
+                continue
+            pose, score, heard = self.frames[step // self.stride]
+            strip = None
+            if self._caption is not None:
+                if isinstance(heard, bytes):
+                    heard = trace_of(self._caption.spec, np.frombuffer(heard, self._record)[0])
+                strip = self._caption.strip(step, score, heard)
+            clip.add(self._painter(np.frombuffer(pose, self._pose)), strip)
+        return clip
+
+
 class Camera:
     def __init__(self, env: BatchedEnv, actor: Actor, filming: Filming) -> None:
         self._env, self._actor, self._filming = env, actor, filming
-        self._links = len(actor.spec.agents) * actor.network.exchange.topology.slots * (actor.config.rounds > 0)
-        self.rolling: dict[int, Clip] = {}  # by copy
-        self._heard: dict[int, dict[str, Any] | None] = {}  # the trace of the decision in force; None if random
+        links = len(actor.spec.agents) * actor.network.exchange.topology.slots * (actor.config.rounds > 0)
+        self._caption = Caption(env.spec, links, actor.config.rounds > 0) if filming.strip else None
+        self._draws_later = env.draws_poses and not filming.traces
+        self.rolling: dict[int, Clip | Footage] = {}  # by copy
+        self._heard: dict[int, Any] = {}  # of the decision in force
+        self.seconds = 0.0  # that filming has taken
 
     def start(self, copies: np.ndarray, started: int) -> None:
         """`started` episodes began before these."""
         if every := self._filming.every:
+            env = self._env
             for copy in copies[(started - self._filming.first + np.arange(len(copies))) % every == 0].tolist():
-                self.rolling[copy], self._heard[copy] = Clip(self._env.spec.fps), {}
+                fps, self._heard[copy] = env.spec.fps, {}
+                self.rolling[copy] = Footage(fps, env.painter(copy), self._caption) if self._draws_later else Clip(fps)
                 self.shoot(copy, 0.0)
 
     def listen(self, inputs: ActorInput, state: State, noise: Noise, at_random: bool) -> None:
         """Call on every decision."""
-        for copy in self.rolling if self._filming.strip or self._filming.traces else ():
-            own = map_arrays(operator.itemgetter(slice(copy, copy + 1)), (inputs, state, noise))
-            self._heard[copy] = None if at_random else trace(self._actor, *own)
+        if not (self.rolling and (self._filming.strip or self._filming.traces)):
+            return
+        start, copies = time.perf_counter(), list(self.rolling)
+
+        def of(rows: Any) -> tuple[ActorInput, State, Noise]:
+            return map_arrays(operator.itemgetter(rows), (inputs, state, noise))
+
+        if at_random:
+            self._heard |= dict.fromkeys(copies, WARMUP)
+        elif self._draws_later:
+            self._heard |= zip(copies, overhear(self._actor, *of(copies)), strict=True)
+        else:
+            self._heard |= {copy: trace(self._actor, *of(slice(copy, copy + 1))) for copy in copies}
+        self.seconds += time.perf_counter() - start
 
     def shoot(self, copy: int, score: float) -> None:
-        clip, heard = self.rolling[copy], self._heard[copy]
+        start, film, heard = time.perf_counter(), self.rolling[copy], self._heard[copy]
+        if isinstance(film, Footage):
+            film.add(self._env.pose(copy) if film.wants_frame else None, score, heard)
+        else:
+            self._draw(film, copy, score, heard)
+        self.seconds += time.perf_counter() - start
+
+    def _draw(self, clip: Clip, copy: int, score: float, heard: Any) -> None:
         if self._filming.traces and clip.length:
             clip.traces.append(heard)
-        title, remark = f"step {clip.length}    return {score:.1f}", self._remark(heard is None)
-        strip = functools.partial(
-            draw_strip, spec=self._env.spec, trace=heard or {}, title=title, remark=remark, links=self._links
-        )
         try:
             frame = self._env.render(copy) if clip.wants_frame and not clip.problem else None
-            clip.add(frame, strip if self._filming.strip else None)
+            clip.add(frame, None if self._caption is None else self._caption.strip(clip.length, score, heard))
         except Exception as error:  # a picture is never worth a run
             clip.problem = in_one_line(error) + advice_on(error)
             clip.add(None)
-
-    def _remark(self, at_random: bool) -> str:
-        if at_random:
-            return "warmup: random actions"
-        return "first proposal (left) to action (right)" if self._actor.config.rounds else "no negotiation"

@@ -22,21 +22,32 @@ MAX_BYTES = 12 * 2**20
 MAX_FRAMES = 1000
 
 
-class Clip:
-    """Keeps every `stride`-th frame as a one-frame GIF. When full, it drops half and doubles the stride."""
+class Reel:
+    """Keeps every `stride`-th frame. When full, it drops half and doubles the stride."""
 
     def __init__(self, fps: float) -> None:
         self.fps = fps
         self.stride = int(np.ceil(fps / MAX_FPS))
-        self.frames: list[bytes] = []
+        self.frames: list[Any] = []
         self.length = 0  # frames that went by, kept or not
-        self.problem = ""  # why drawing failed, if it did
-        self.traces: list[Any] = []  # of each step, if they are kept
-        self._size: tuple[int, int] | None = None
 
     @property
     def wants_frame(self) -> bool:
         return self.length % self.stride == 0
+
+    def _thin(self, size: int = 0) -> None:
+        if len(self.frames) > MAX_FRAMES or size > MAX_BYTES:
+            self.frames, self.stride = self.frames[::2], self.stride * 2
+
+
+class Clip(Reel):
+    """Each frame is a one-frame GIF."""
+
+    def __init__(self, fps: float) -> None:
+        super().__init__(fps)
+        self.problem = ""  # why drawing failed, if it did
+        self.traces: list[Any] = []  # of each step, if they are kept
+        self._size: tuple[int, int] | None = None
 
     @property
     def trouble(self) -> str:
@@ -62,8 +73,10 @@ class Clip:
         # Pillow picks a palette for RGBA with its fast method, and for RGB with its slow one.
         pixels = np.asarray(picture.convert("RGBA"))
         self.frames.append(imageio.imwrite("<bytes>", pixels, extension=".gif"))
-        if len(self.frames) > MAX_FRAMES or sum(map(len, self.frames)) > MAX_BYTES:
-            self.frames, self.stride = self.frames[::2], self.stride * 2
+        self._thin(sum(map(len, self.frames)))
+
+    def drawn(self) -> "Clip":
+        return self
 
     def seconds(self) -> np.ndarray:
         """[frame + 1]: when each frame starts, and when the last one ends."""

@@ -5,42 +5,67 @@ from typing import Any
 import numpy as np
 import torch
 
-from marl.nn import Actor, ActorInput, Noise
+from marl.envs.spec import EnvSpec
+from marl.nn import Actor, ActorInput, ActorOutput, Noise
 from marl.nn.memory import State
 
 
 @torch.no_grad()
-def trace(actor: Actor, inputs: ActorInput, state: State, noise: Noise) -> dict[str, dict[str, Any]]:
-    """Rerun the exchange of a batch of one copy, and list by round what each live agent said and heard."""
-    agents, layout, exchange = actor.spec.agents, actor.spec.layout, actor.network.exchange
-    output, _ = actor(inputs, state, noise)
-    proposals = actor.proposals(output, inputs.masks)[:, 0]  # [round + 1, agent, action]
-    speakers = None if output.speakers is None else output.speakers.reshape(len(agents), -1).numpy()
-    real = np.concatenate([layout.in_use, layout.exists.reshape(len(agents), -1)], 1)
-    sent = np.ones(noise.rates.shape[1:], bool) if noise.thresholds is None else noise.thresholds[0].numpy() < 0
+def overhear(actor: Actor, inputs: ActorInput, state: State, noise: Noise) -> np.ndarray:
+    """Rerun the exchange. [copy] of records that `trace_of` reads, which are small enough to keep."""
+    return _records(actor, inputs, noise, actor(inputs, state, noise)[0])
 
-    def names(agent: int, slots: torch.Tensor) -> list[str]:
-        assert speakers is not None
-        return [agents[speaker] for speaker in speakers[agent][slots[0, agent].numpy()]]
 
-    traces = {
-        agents[i]: {
-            "proposals": proposals[:, i, real[i]].tolist(),
-            "messages": [offer[0, i, exchange.proposed : exchange.offer_size].tolist() for offer in output.offers],
-            "sent": sent[i].tolist(),
-            "heard": [names(i, audible) for audible in output.audible],
-            "lost": [names(i, due & ~audible) for due, audible in zip(output.expected, output.audible, strict=True)],
-            "rates": noise.rates[0, i].tolist(),
-        }
-        for i in np.flatnonzero(inputs.alive[0]).tolist()
+def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput) -> np.ndarray:
+    exchange, alive = actor.network.exchange, inputs.alive
+    fields = {
+        "alive": alive,  # [copy, agent]
+        "proposals": actor.proposals(output, inputs.masks).permute(1, 2, 0, 3),  # [copy, agent, round + 1, action]
+        "rates": noise.rates,  # [copy, agent, round]
+        "sent": torch.ones_like(noise.rates, dtype=torch.bool) if noise.thresholds is None else noise.thresholds < 0,
     }
+    if output.speakers is not None:
+        fields["speakers"] = output.speakers.expand(*alive.shape, -1)  # [copy, agent, slot]
+        fields["messages"] = torch.stack(output.offers, 2)[..., exchange.proposed : exchange.offer_size]
+        fields["heard"] = torch.stack(output.audible, 2)  # [copy, agent, round, slot]
+        fields["lost"] = torch.stack(output.expected, 2) & ~fields["heard"]
+    records = np.empty(len(alive), [(name, each.numpy().dtype, each.shape[1:]) for name, each in fields.items()])
+    for name, each in fields.items():
+        records[name] = each.numpy()
+    return records
+
+
+def trace_of(spec: EnvSpec, record: np.void) -> dict[str, dict[str, Any]]:
+    """By round, what each live agent said and heard."""
+    agents, rounds = spec.agents, range(record["rates"].shape[1])
+    real = np.concatenate([spec.layout.in_use, spec.layout.exists.reshape(len(agents), -1)], 1)
+
+    def names(agent: int, field: str) -> list[list[str]]:
+        return [[agents[each] for each in record["speakers"][agent][record[field][agent, turn]]] for turn in rounds]
+
+    return {
+        agents[i]: {
+            "proposals": record["proposals"][i][:, real[i]].tolist(),
+            "messages": [record["messages"][i, turn].tolist() for turn in rounds],
+            "sent": record["sent"][i].tolist(),
+            "heard": names(i, "heard"),
+            "lost": names(i, "lost"),
+            "rates": record["rates"][i].tolist(),
+        }
+        for i in np.flatnonzero(record["alive"]).tolist()
+    }
+
+
+@torch.no_grad()
+def trace(actor: Actor, inputs: ActorInput, state: State, noise: Noise) -> dict[str, dict[str, Any]]:
+    """That of a batch of one copy, with the weights of any attention."""
+    output, _ = actor(inputs, state, noise)
+    traces = trace_of(actor.spec, _records(actor, inputs, noise, output)[0])
     if (encoder := actor.network.encoder).attention is not None:
         own_steps = encoder.attention_weights(actor.preprocessor(inputs), state)[0]
         for name, own in traces.items():
             i = actor.spec.index(name)
-            rounds = zip(output.attention, output.audible, strict=False)
-            theirs = [
-                dict(zip(names(i, heard), each[0, i, heard[0, i]].tolist(), strict=True)) for each, heard in rounds
-            ]
+            rounds = zip(own["heard"], output.attention, output.audible, strict=False)
+            theirs = [dict(zip(names, each[0, i, heard[0, i]].tolist(), strict=True)) for names, each, heard in rounds]
             own["attention"] = {"time": own_steps[i].tolist(), "neighbours": theirs}
     return traces

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import marl
-from marl.envs.gait import good_form
+from marl.envs.gait import good_form, running_form
 from tests.helpers import BRIEF, Rig, make_config
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
@@ -50,3 +50,10 @@ def test_the_walkers_bonus_is_whole_where_they_start_and_fades_as_they_stray(wal
     )
     np.testing.assert_allclose(good_form(seen[..., :24]), running + upright, atol=1e-6)  # a walker with no load
     assert not good_form(seen[..., :5]).any()
+
+
+def test_the_presets_bonus_charges_only_a_slow_walker_for_the_splits():
+    seen = np.zeros((3, 1, 24))
+    seen[..., [4, 9, 6, 11]] = 0.5, -0.5, 0.2, 0.2  # hips a radian apart, and straight knees: 0.45 for upright
+    seen[:, 0, 2] = 0, 0.5, 1
+    np.testing.assert_allclose(running_form(seen)[:, 0], [1.0 * -0.55, 3 + 0.5 * -0.55, 15])

@@ -1,7 +1,9 @@
 """The simulator as batched environments."""
 
+import functools
 import math
 import numbers
+from collections.abc import Callable
 
 import numpy as np
 from gymnasium import spaces
@@ -29,12 +31,20 @@ def _origins(bodies: np.ndarray, kind: int) -> np.ndarray:
 
 
 class _Simulated(BatchedEnv):
+    draws_poses = True
+
     def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
         super().__init__(spec, options)
         self.engine, self._length = engine, length
 
     def render(self, copy: int = 0) -> np.ndarray:
-        return draw(self.engine.bodies[copy], self.engine.heights[copy])
+        return self.painter(copy)(self.pose(copy))
+
+    def pose(self, copy: int) -> np.ndarray:
+        return self.engine.bodies[copy]
+
+    def painter(self, copy: int) -> Callable[[np.ndarray], np.ndarray]:
+        return functools.partial(draw, heights=self.engine.heights[copy].copy())
 
     def walker_metrics(self, copy: int) -> WalkerMetrics:
         bodies, leader = self.engine.bodies[copy], c.LOAD if self.engine.has_load else c.FIRST_HULL

@@ -1,0 +1,81 @@
+"""Writes the episodes that a run filmed, and says what that costs when it is much."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from marl.experience.rollout import Rollout
+from marl.training.callbacks import Callback, Episode
+from marl.training.evaluation import Evaluation
+from marl.training.trainer import Training
+from marl.viz.camera import Footage
+from marl.viz.recordings import Clip, name_gif, write_gif
+
+# Shares of a run's time: the most that drawing may take of --minutes, and the cost of recording that is worth a word.
+MOST_DRAWING, MUCH = 0.25, 0.2
+SECONDS_BEFORE_JUDGING = 10
+
+
+class Gifs(Callback):
+    def on_start(self, training: Training) -> None:
+        self._start = training.budget.seconds
+        self._filming = self._drawing = 0.0  # seconds, in the collectors and here
+        self._ended = self._undrawn = 0
+        self._told_cost = False
+
+    def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
+        self._filming += rollout.filming_seconds
+
+    def on_episode_end(self, training: Training, episode: Episode) -> None:
+        if episode.film is None:
+            return
+        self._ended += 1
+        is_late = training.config.minutes and self._drawing > MOST_DRAWING * self._seconds(training)
+        if isinstance(episode.film, Footage) and (is_late or training.interrupts.is_waiting):
+            self._undrawn += bool(is_late)
+            return
+        start = time.perf_counter()
+        _keep(training, episode.film, name_gif("", episode.number, training.steps, episode.mean_return))
+        self._drawing += time.perf_counter() - start
+
+    def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
+        keep_gifs(training, evaluation, "eval", training.episodes, training.steps)
+
+    def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:
+        seconds, cost = self._seconds(training), self._filming + self._drawing
+        if seconds > SECONDS_BEFORE_JUDGING and cost > MUCH * seconds and not self._told_cost:
+            self._told_cost = True
+            training.console.notice(
+                f"Recording takes {cost / seconds:.0%} of the time. To train sooner, raise --gif-every."
+            )
+
+    def on_finish(self, training: Training) -> None:
+        if self._undrawn:
+            training.console.notice(
+                f"{self._undrawn:,} of {self._ended:,} filmed episodes got no GIF, since drawing may take only "
+                f"{MOST_DRAWING:.0%} of --minutes. With a budget of --steps alone, all are drawn."
+            )
+        elif self._filming and not self._ended:
+            training.console.notice("No GIFs of training: no episode that was being filmed had ended yet.")
+
+    def _seconds(self, training: Training) -> float:
+        return training.budget.seconds - self._start
+
+
+def keep_gifs(training: Training, evaluation: Evaluation, kind: str, episode: int, step: int) -> list[Path]:
+    """The episode that an evaluation filmed in each environment, if it filmed any."""
+    paths = []
+    for env, episodes in enumerate(evaluation.episodes):
+        if episodes.clips[0] is not None:
+            name = name_gif(f"{kind}_env{env}_" if env else f"{kind}_", episode, step, episodes.mean_returns[0])
+            paths += _keep(training, episodes.clips[0], name)
+    return paths
+
+
+def _keep(training: Training, film: Clip | Footage, name: str) -> list[Path]:
+    with training.clock.timing("save"):
+        if (clip := film.drawn()).trouble:
+            training.console.notice(f"No GIFs: {clip.trouble}")
+            return []
+        return [write_gif(training.path / "gifs" / name, clip)]

@@ -1,0 +1,80 @@
+"""A run on the walker simulator: where it is evaluated, and how its episodes become GIFs."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from marl.envs.batched import BatchOptions
+from marl.envs.registry import build
+from marl.experience.collector import Collector
+from marl.experience.exploration import Greedy
+from marl.experience.statistics import EpisodeStatistics
+from marl.nn import Actor
+from marl.training import gifs
+from marl.training.environments import common_spec
+from marl.training.evaluation import Evaluator
+from marl.viz import recordings
+from marl.viz.camera import Filming, Footage
+from tests.helpers import BRIEF, make_config, rows
+from tests.viz.test_gifs import play
+
+WALKERS, STOCK = "marl/multiwalker-v0", "sisl/multiwalker-v10"
+SHORT = BRIEF | {"steps": 24, "warmup": 10, "episode_limit": 4, "gifs": True}
+
+
+def test_it_chooses_on_the_simulator_and_closes_on_the_stock_environment(train):
+    run = train(WALKERS, **SHORT | {"eval_episodes": None}, gif_every=6, eval_gifs=True)
+    (closing,) = json.loads((run.path / "result.json").read_text())["reports"]
+    assert [(each["env"], each["episodes"]) for each in rows(run, "evaluations")] == [(WALKERS, 200)]
+    assert (closing["env"], closing["episodes"]) == (STOCK, 50)
+    skies = {path.name[:4]: tuple(play(path)[0][0][0, 0]) for path in run.path.glob("gifs/*")}
+    assert skies.keys() == {"best", "eval", "epis"} and np.ptp(list(skies.values()), axis=0).max() < 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "episodes"),
+    [
+        ({"minutes": 10}, 200),
+        ({"minutes": 2}, 50),
+        ({"minutes": 0.1}, 10),
+        ({"eval_episodes": 7}, 7),
+        ({"eval_env": STOCK}, 10),
+    ],
+)
+def test_a_short_run_evaluates_on_fewer_episodes(settings, episodes):
+    config = make_config(WALKERS, **settings)
+    assert Evaluator(common_spec(config), config, ()).episodes == episodes
+
+
+@pytest.mark.parametrize("most_frames", [1000, 3])
+def test_states_drawn_later_give_the_frames_that_drawing_at_once_does(monkeypatch, most_frames):
+    monkeypatch.setattr(recordings, "MAX_FRAMES", most_frames)
+    config = make_config(WALKERS, topology="line", drop_rate=0.5, action_repeat=2)
+    actor = Actor(common_spec(config), config)
+
+    def filmed(at_once):
+        with build(WALKERS, {}, BatchOptions(copies=2, episode_limit=9)) as env:
+            statistics = EpisodeStatistics(env, actor, Filming(1, traces=at_once))
+            return Collector(env, Greedy(actor, np.random.default_rng(0)), statistics).play_out().clips
+
+    later, at_once = pickle.loads(pickle.dumps(filmed(False))), filmed(True)
+    assert isinstance(later[0], Footage) and at_once[0].frames != at_once[1].frames
+    for footage, clip in zip(later, at_once, strict=True):
+        assert footage.drawn().frames == clip.frames and footage.drawn().seconds().tolist() == clip.seconds().tolist()
+
+
+@pytest.mark.parametrize(("minutes", "drawn"), [(None, 6), (100, 1)])
+def test_drawing_takes_only_its_share_of_minutes_and_says_what_it_costs(train, monkeypatch, capsys, minutes, drawn):
+    for name in ("MOST_DRAWING", "MUCH", "SECONDS_BEFORE_JUDGING"):
+        monkeypatch.setattr(gifs, name, 0)
+    run = train(WALKERS, **SHORT, eval_env=WALKERS, gif_every=1, minutes=minutes)
+    said = capsys.readouterr().err
+    assert len(list(run.path.glob("gifs/episode_*"))) == drawn and said.count("Recording takes") == 1
+    assert ("5 of 6 filmed episodes got no GIF" in said) == (drawn < 6)
+
+
+def test_a_run_says_why_it_left_no_gif_of_training(train, capsys):
+    train(WALKERS, **SHORT | {"episode_limit": 13}, eval_env=WALKERS, gif_every=1, update_every=12)
+    assert "no episode that was being filmed had ended" in capsys.readouterr().err
