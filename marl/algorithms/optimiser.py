@@ -1,11 +1,9 @@
 """Adam with each team's gradient clipped alone, and schedules."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from marl.errors import RunError
 from marl.groups import NO_GROUP, AgentGroups, group_of_each_weight
@@ -40,7 +38,7 @@ class WeightVector:
 
 
 class Optimiser(Stateful):
-    """torch.optim's Adam, through its function: the class imports torch's compiler, for a second and 70 MB.
+    """torch.optim's Adam, through its kernel: the class imports torch's compiler, for a second and 70 MB.
 
     Gradients and moments are each one vector, in the order of the module's parameters.
     """
@@ -90,13 +88,9 @@ class Optimiser(Stateful):
         self._descend(self.weights.get(), gradient.add_(self._tiny), learning_rate)
         return value
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._counter.fill_(self.steps)
-
     def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
-        tensors = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq]
-        adam(*tensors, [], [self._counter], fused=True, lr=learning_rate, beta2=self._square_decay, **_ADAM)
+        moments, step = ([self.exp_avg], [self.exp_avg_sq], []), [self._counter.fill_(self.steps)]
+        torch._fused_adam_([weights], [gradient], *moments, step, lr=learning_rate, beta2=self._square_decay, **_ADAM)
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:
         """One team's large gradient must not shrink another's."""

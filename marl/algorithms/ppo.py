@@ -70,10 +70,13 @@ class PPOBatch(Batch):
     def of_sequences(self, sequences: np.ndarray) -> "PPOBatch":
         """A minibatch from [sequence, step] rows. Nobody is alive in the padding, so it adds nothing."""
         rows = sequences.T.ravel()
-        states = map_arrays(lambda part: part[sequences[:, 0]], (self.state, self.critic_state))
-        batch = replace(self, state={}, critic_state={})[rows]
+        if self.state or self.critic_state:
+            batch, states = replace(self, state={}, critic_state={})[rows], (self.state, self.critic_state)
+            batch.state, batch.critic_state = map_arrays(lambda part: part[sequences[:, 0]], states)
+        else:
+            batch = self[rows]
         batch.features.alive[rows == PADDING] = False
-        return replace(batch, state=states[0], critic_state=states[1])
+        return batch
 
 
 class PPO(OnPolicy):
@@ -264,23 +267,22 @@ class PPO(OnPolicy):
 
     def _gradients(self, batch: PPOBatch, sequences: np.ndarray, threads: Executor) -> tuple[dict, list[Tensor]]:
         """Each thread takes a share of the sequences. That scales better than threads inside each small product."""
-        shares = np.array_split(sequences, min(len(self._passes), len(sequences)))
+        shares = _split(sequences, min(len(self._passes), len(sequences)))
         work = [functools.partial(self._share, batch, *pair) for pair in zip(shares, self._passes, strict=False)]
         others = [threads.submit(job) for job in work[1:]]
         return functools.reduce(_merged, (other.result() for other in others), work[0]())[:2]
 
     def _share(self, batch: PPOBatch, sequences: np.ndarray, run: Callable) -> Gradients:
-        first, *rest = np.array_split(sequences, -(-len(sequences) // max(1, self._piece // sequences.shape[1])))
+        first, *rest = _split(sequences, -(-len(sequences) // max(1, self._piece // sequences.shape[1])))
         metrics, gradients, live = self._piece_of(batch, first, run)
         kept = metrics, [each.clone() for each in gradients] if rest else gradients, live  # or the next overwrites them
         return functools.reduce(_merged, (self._piece_of(batch, piece, run) for piece in rest), kept)
 
     def _piece_of(self, batch: PPOBatch, sequences: np.ndarray, run: Callable) -> Gradients:
         # Rollouts of whole episodes come in every size. Padding makes those few.
-        padding = np.full(
-            ((rounded_up(len(sequences)) - len(sequences)) * self.actor.can_be_captured, sequences.shape[1]), PADDING
-        )
-        metrics, gradients, live = run(batch.of_sequences(np.concatenate([sequences, padding])))
+        if missing := (rounded_up(len(sequences)) - len(sequences)) * self.actor.can_be_captured:
+            sequences = np.concatenate([sequences, np.full((missing, sequences.shape[1]), PADDING)])
+        metrics, gradients, live = run(batch.of_sequences(sequences))
         return {name: value.item() for name, value in metrics.items()}, gradients, live.item()
 
     def _gradients_of(self, batch: PPOBatch) -> tuple[dict[str, Tensor], list[Tensor], Tensor]:
@@ -313,6 +315,10 @@ class PPO(OnPolicy):
     def _minibatches(self, sequences: int) -> Iterator[np.ndarray]:
         for _ in range(self.settings.epochs):
             yield from np.array_split(self.rng.permutation(sequences), min(self.settings.minibatches, sequences))
+
+
+def _split(sequences: np.ndarray, parts: int) -> list[np.ndarray]:
+    return np.array_split(sequences, parts) if parts > 1 else [sequences]  # which is slow even for one
 
 
 def _merged(first: Gradients, second: Gradients) -> Gradients:

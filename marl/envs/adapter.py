@@ -14,7 +14,7 @@ from marl.envs.actions import mask_in, to_native
 from marl.envs.batched import BatchOptions, TimeStep
 from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
 from marl.envs.joint import JointAgents, agents_in, holds_several
-from marl.envs.outcomes import EVERYONE, as_reward, endings_of, is_newcomer, not_exiting, require_agents
+from marl.envs.outcomes import EVERYONE, as_reward, endings_of, is_newcomer, none_set, not_exiting, require_agents
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.split import OneAgent
 from marl.envs.turns import Turns, Waiting
@@ -72,6 +72,11 @@ class Adapter(ForeignEnv):
         acted = {agent: spec.index(agent) for agent in self._acting[copy]}
         result = env.step({agent: to_native(spec.action_spaces[i], actions[i]) for agent, i in acted.items()})
         observations, paid, ended, cut_off, self._infos[copy] = self._checked(result)
+        if self._turns.expects_nobody(copy) and list(env.agents) == self._acting[copy] and none_set(ended, cut_off):
+            for agent, i in acted.items():  # as on most steps, nobody has come or gone
+                timestep.rewards[row, i] = as_reward(paid.get(agent, 0.0), agent)
+            self._read(timestep.observation, row, copy, [], observations, self._infos[copy])
+            return
         staying = dict.fromkeys(agent for agent in env.agents if not any(endings_of(agent, ended, cut_off)))
         newcomers = [
             agent for agent in env.agents if agent not in staying and is_newcomer(self._infos[copy].get(agent))

@@ -30,6 +30,11 @@ def endings_of(agent: Any, terminations: Mapping, truncations: Mapping) -> tuple
     return as_flag(terminations.get(EVERYONE), EVERYONE), as_flag(truncations.get(EVERYONE), EVERYONE)
 
 
+def none_set(terminations: Mapping, truncations: Mapping) -> bool:
+    """Plainly so. Anything but False needs a closer look."""
+    return all(flags.get(key) is False for flags in (terminations, truncations) for key in flags)
+
+
 def is_newcomer(info: Any) -> bool:
     """Its flags are those of the agent whose name it has taken."""
     return isinstance(info, Mapping) and bool(info.get("newcomer"))

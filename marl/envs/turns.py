@@ -53,12 +53,15 @@ class Waiting:
     def begin(self, copy: int) -> None:
         self._away[copy] = {}
 
+    def expects_nobody(self, copy: int) -> bool:
+        return not (self.has_turns or self._away[copy])
+
     def among(
         self, copy: int, left: list[Any], acted: Collection[Any], acting: list[Any], seen: Mapping, paid: Mapping
     ) -> list[Any]:
         """`left` were there and have no flag, but are not `acting` next."""
         away = self._away[copy]
-        if not (self.has_turns or away or left):
+        if self.expects_nobody(copy) and not left:
             return []
         handover = any(agent in acted for agent in left) and any(agent not in acted for agent in acting)
         # One that merely comes back may be a new agent of the same name.

@@ -127,7 +127,7 @@ class Collector(Stateful):
             decision.acted = decision.acted & playing.unsqueeze(1)
         decision, timestep, steps = self._hold(decision, playing)
         self._inputs, self._state = self._step.next_input(decision, timestep.observation), decision.state
-        if self.env.reuses_names:
+        if self.env.reuses_names and np.count_nonzero(timestep.terminated.numpy()):
             self._inputs = self._inputs.without_past(timestep.terminated & self._inputs.alive)
         record = Record(
             playing=playing,
