@@ -7,6 +7,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from marl.errors import UsageError
+from marl.limits import usable_cores
 
 
 def choose_device(name: str) -> torch.device:
@@ -25,7 +26,8 @@ def using_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with threadpool_limits(count, "blas"):
+        # Torch and numpy's BLAS each have threads that spin while idle. Without room for both, they starve each other.
+        with threadpool_limits(count if 2 * count <= usable_cores() else 1, "blas"):
             yield
     finally:
         torch.set_num_threads(before)

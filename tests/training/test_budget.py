@@ -4,7 +4,9 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from threadpoolctl import threadpool_info
 
 import marl
 from marl import limits
@@ -12,7 +14,7 @@ from marl.algorithms import Optimiser
 from marl.cli import main
 from marl.experience import replay
 from marl.experience.replay import Replay
-from marl.training import batching, sizing
+from marl.training import batching, hardware, sizing
 from tests.envs.test_conventions import Seeing
 from tests.helpers import ALGORITHMS, BRIEF, Rig, assert_same, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -199,3 +201,11 @@ def test_a_containers_limits_count(monkeypatch, tmp_path, files, cores, limited)
     monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "self")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert limits.usable_cores() == cores and (limits.free_memory() == 4000) == limited
+
+
+@pytest.mark.parametrize(("cores", "for_blas"), [(2, 1), (3, 1), (4, 2)])
+def test_torch_and_blas_both_get_threads_only_where_both_have_cores(monkeypatch, cores, for_blas):
+    monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
+    with hardware.using_threads(2):
+        assert torch.get_num_threads() == 2
+        assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} == {for_blas}
