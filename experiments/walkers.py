@@ -1,6 +1,6 @@
 """Trains a walker task on several seeds, and scores each on the stock environment.
 
-python experiments/walkers.py walker_ppo                       a preset
+python experiments/walkers.py walker_ppo --seeds-of COMMIT 5   a preset, on seeds that nobody picked
 python experiments/walkers.py experiments/bipedal.toml         a config
 python experiments/walkers.py experiments/legs.toml --three-ways
 
@@ -23,26 +23,42 @@ def python(*arguments):
     return subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
 
 
+def seeds_of(commit, count):
+    """Its hash, four hexadecimal digits at a time. Nobody can know them before the settings are committed."""
+    digits = subprocess.check_output(["git", "rev-parse", "--verify", f"{commit}^{{commit}}"], text=True).strip()
+    return [int(digits[4 * index : 4 * index + 4], 16) for index in range(int(count))]
+
+
+def scored(folder, checkpoint):
+    return json.loads(python("marl", "eval", folder, "--checkpoint", checkpoint, "--episodes", EPISODES, "--json"))
+
+
 def train_and_score(command, folder, seed):
     if not (folder / "result.json").exists():
         python(*command, "--quiet", "--seed", seed, "--out", folder)
-    result = json.loads(python("marl", "eval", folder, "--episodes", EPISODES, "--json"))
-    steps = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+    end = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    best_is_last = json.loads((folder / "result.json").read_text())["step"] == end["step"]
+    with ThreadPoolExecutor(2) as cores:
+        results = list(cores.map(scored, [folder] * 2, ["best"] if best_is_last else ["best", "latest"]))
+    best, last = results[0], results[-1]
     print(
-        f"{folder}: {result['mean_return']:.1f} on {result['env']}, {result['distance']:.1f} m, "
-        f"{result['fall_rate']:.0%} falls; the checkpoint of step {result['step']:,} of {steps:,}",
+        f"{folder}: {best['mean_return']:.1f} on {best['env']}, {best['distance']:.1f} m, "
+        f"{best['fall_rate']:.0%} falls; the checkpoint of step {best['step']:,} of {end['step']:,}. "
+        f"The last scores {last['mean_return']:.1f}. Evaluating took {end['time/evaluate_s'] / end['seconds']:.1%}",
         flush=True,
     )
-    return result["mean_return"]
+    return best["mean_return"]
 
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
     parser.add_argument("task")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds-of", nargs=2, metavar=("COMMIT", "COUNT"), help="take up to 10 seeds from its hash")
     parser.add_argument("--name", help="of the folder under runs/")
     parser.add_argument("--three-ways", action="store_true", help="negotiating, silent, and with every offer lost")
     options, flags = parser.parse_known_args()
+    seeds = seeds_of(*options.seeds_of) if options.seeds_of else options.seeds
     is_config = options.task.endswith(".toml")
     command = ["marl", "train", "--config", options.task] if is_config else [f"marl.experiments.{options.task}"]
     root = Path("runs", options.name or Path(options.task).stem)
@@ -52,12 +68,13 @@ def main():
         scores = {
             way: [
                 cores.submit(train_and_score, [*command, *flags, *more], root / way / f"seed_{seed}", seed)
-                for seed in options.seeds
+                for seed in seeds
             ]
             for way, more in (WAYS if options.three_ways else {"": []}).items()
         }
     for way, futures in scores.items():
-        print(f"{way} median: {statistics.median(future.result() for future in futures):.1f}".strip())
+        own = [future.result() for future in futures]
+        print(f"{way} median: {statistics.median(own):.1f}; worst: {min(own):.1f}".strip())
 
 
 if __name__ == "__main__":

@@ -4,40 +4,44 @@ import sys
 from collections.abc import Sequence
 
 from marl.cli import run_preset
+from marl.limits import usable_cores
+
+_WORKERS = 2 if usable_cores() > 2 else 1  # with two, the learner never waits
 
 _PRESET = {
     "env": "marl/multiwalker-v0",
     "algo": "maddpg",
     "steps": None,
     "minutes": 10,
-    "workers": 1,
+    "workers": _WORKERS,
+    "copies": 128 // _WORKERS,
     "overlap": True,
-    "copies": 128,
     "rounds": 1,
     "message_size": 4,
-    "hidden": 48,
     "action_repeat": 2,
     "warmup": 2000,
-    "update_every": 2048,
-    "update_ratio": 1 / 64,
-    "replay_size": 300_000,
-    "n_step": 5,
+    "update_every": 4096,
+    "update_ratio": 1 / 320,  # a batch's updates take about as long as collecting the next
+    "batch_size": 192,
+    "replay_size": 600_000,
+    "n_step": 4,
     "discount": 0.975,
+    "optimiser": "soap",
+    "policy_lr": 2.5e-3,
+    "critic_lr": 3e-3,
     "pooled_critic": True,
     "critic_hidden": 96,
-    "critic_lr": 1.5e-3,
-    "target_noise": 0.1,
-    "target_rate": 0.03,
+    "policy_delay": 3,
+    "target_noise": 0.2,
+    "target_rate": 0.08,
     "objective": "team",
-    "action_penalty": 0.01,
-    "noise_min": 0.2,
-    "noise_max": 0.6,
-    # Entry 2 is the hull's forward speed, which tells a walker more about its own gait than the load's does.
-    "observation_bonus": {2: 3.0},
-    "reward_floor": -15,
-    "reward_scale": 0.2,
-    "eval_episodes": 16,
-    "gif_every": 2500,
+    # Wild copies soon fall. Only calm ones show the critic the long runs that are scored.
+    "noise_min": 0.05,
+    "noise_max": 0.7,
+    "observation_bonus": "marl.envs.gait:running_form",
+    "reward_floor": -30,
+    "reward_scale": 0.1,
+    "gif_every": 10_000,
 }
 
 
