@@ -89,8 +89,8 @@ class Optimiser(Stateful):
         return value
 
     def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
-        moments, step = ([self.exp_avg], [self.exp_avg_sq], []), [self._counter.fill_(self.steps)]
-        torch._fused_adam_([weights], [gradient], *moments, step, lr=learning_rate, beta2=self._square_decay, **_ADAM)
+        tensors, step = ([weights], [gradient], [self.exp_avg], [self.exp_avg_sq]), self._counter.fill_(self.steps)
+        torch._fused_adam_(*tensors, [], [step], lr=learning_rate, beta2=self._square_decay, **_ADAM)
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:
         """One team's large gradient must not shrink another's."""

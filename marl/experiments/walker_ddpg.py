@@ -18,6 +18,7 @@ _PRESET = {
     "overlap": True,
     "rounds": 1,
     "message_size": 4,
+    "hidden": 48,
     "action_repeat": 2,
     "warmup": 2000,
     "update_every": 4096,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,11 @@ def describe_actor(actor: Actor) -> dict[str, Any]:
     settings = {name: references.describe(value) if callable(value) else value for name, value in settings.items()}
     env = dataclasses.replace(actor.spec, topology=actor.config.topology)  # a suggestion need not be plain data
     return {"env": dataclasses.asdict(env), "policy": settings, "unlearned": actor.unlearned}
+
+
+def weights_of(saved: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A checkpoint's policy, as `Actor.load_weights` takes it."""
+    return {name: tensor.numpy() for name, tensor in saved["state"]["policy"].items()}
 
 
 def load_saved(run: str | os.PathLike, checkpoint: str | None, parts: Sequence[str] = ("policy",)) -> dict[str, Any]:

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 # What a config that lacks a setting meant.
-_NO_LONGER_DEFAULTS = {"encoder": "mlp", "swarm_critic": False}
+_NO_LONGER_DEFAULTS = {"encoder": "mlp", "swarm_critic": False, "optimiser": "adam"}
 _ADDED_SETTINGS = {"backend": "marl", "algo_kwargs": {}, "memory": "stack", "history_rewards": True}
 _ADDED_SETTINGS |= _NO_LONGER_DEFAULTS
 _ADDED_SETTINGS |= {"sequence_length": 16, "burn_in": 8, "env_agents": "auto", "protocol": "negotiate"}
 _ADDED_SETTINGS |= {"range": "none", "bits": 32, "channel_noise": 0.0, "delay": 0, "talk_cost": 0.0}
 _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": {}, "self_play": False}
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
-_ADDED_SETTINGS |= {"optimiser": "adam"}
 
 
 def completed_config(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def completed_config(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lacking_in(version: int) -> dict[str, Any]:
-    """The settings that a config of that format lacks, and for which today's default would do something else."""
+    """The settings that a config of that format lacks, and for which a default or a preset now differs."""
     return dict(_NO_LONGER_DEFAULTS) if version == 1 else {}
 
 

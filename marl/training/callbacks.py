@@ -15,7 +15,7 @@ from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
 from marl.experience.rollout import Rollout, Trajectory
 from marl.runs import checkpoints, tensorfile
-from marl.runs.actors import describe_actor
+from marl.runs.actors import describe_actor, load_saved, weights_of
 from marl.runs.folder import replacing
 from marl.runs.logs import Logs
 from marl.runs.tensorfile import is_plain
@@ -167,17 +167,17 @@ class Saving(Callback):
         is_saved = checkpoints.newest_first(training.path) and not training.reopened
         self._saved = (training.steps, training.is_over) if is_saved else None
         self._saved_at, self._evaluated = training.budget.seconds, False
+        self._merits: dict[str, float] = {}  # of the best checkpoints, as this call's evaluations judge them
         self._save_latest(training)
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
         self._evaluated = True
-        judged = {"best": (evaluation.mean_return, evaluation.reports)}
-        if len(evaluation.reports) > 1:
-            judged |= {f"best_env{env}": (each["mean_return"], [each]) for env, each in enumerate(evaluation.reports)}
-        for name, (score, reports) in judged.items():
-            if (merit := _merit(training, reports)) >= _score_to_beat(training, name, evaluation.env_changes):
+        for name, reports in _judged(evaluation.reports).items():
+            if (merit := _merit(training, reports)) >= self._score_to_beat(training, name, evaluation.env_changes):
                 state = {"policy": training.actor.state_dict(), "learner": training.algorithm.state_dict()}
+                score = float(np.mean([each["mean_return"] for each in reports]))
                 _save(training, name, state, eval_return=score, merit=merit, env_changes=evaluation.env_changes)
+                self._merits[name] = merit
         if len(training.actor.groups.teams) > 1:
             _save(training, checkpoints.snapshot_for(training.steps), {"policy": training.actor.state_dict()})
             if len(kept := checkpoints.snapshots(training.path)) > SNAPSHOTS:
@@ -194,6 +194,20 @@ class Saving(Callback):
     def on_finish(self, training: Training) -> None:
         self._save_latest(training)
 
+    def _score_to_beat(self, training: Training, name: str, env_changes: Mapping[str, Any]) -> float:
+        """From the file itself: after a crash it may be newer than the checkpoint that the run resumed from."""
+        try:
+            saved = tensorfile.read(checkpoints.path_of(training.path, name), parts=())
+        except tensorfile.Damaged:  # or missing
+            return -float("inf")
+        if not (training.config.eval_env or saved["env_changes"] == env_changes):
+            return -float("inf")
+        # Before a resume, a run on the simulator may have played fewer episodes, or the stock environment.
+        if training.evaluator.is_simulated and name not in self._merits:
+            reports = training.evaluator.play(weights_of(load_saved(training.path, name)), env_changes).reports
+            self._merits[name] = _merit(training, _judged(reports)[name])
+        return self._merits.get(name, saved.get("merit", saved["eval_return"]))
+
     def _save_latest(self, training: Training) -> None:
         if (training.steps, training.is_over) == self._saved:
             return
@@ -207,20 +221,15 @@ class Saving(Callback):
                 checkpoints.remove(path)
 
 
+def _judged(reports: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """The reports that choose each best checkpoint."""
+    return {"best": reports} | {f"best_env{env}": [each] for env, each in enumerate(reports) if len(reports) > 1}
+
+
 def _merit(training: Training, reports: Sequence[Mapping[str, Any]]) -> float:
     """The cost of talk counts, or the best checkpoint would be one from before the team learned to keep quiet."""
     cost = training.config.talk_cost
     return float(np.mean([score_of(report) - cost * report["offers_per_episode"] for report in reports]))
-
-
-def _score_to_beat(training: Training, name: str, env_changes: Mapping[str, Any]) -> float:
-    """From the file itself: after a crash it may be newer than the checkpoint that the run resumed from."""
-    try:
-        saved = tensorfile.read(checkpoints.path_of(training.path, name), parts=())
-    except tensorfile.Damaged:  # or missing
-        return -float("inf")
-    comparable = training.config.eval_env or saved["env_changes"] == env_changes
-    return saved.get("merit", saved["eval_return"]) if comparable else -float("inf")
 
 
 def _save(training: Training, name: str, state: dict[str, Any], **more: Any) -> None:

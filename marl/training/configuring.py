@@ -71,7 +71,7 @@ def build_config(
 ) -> Config:
     """`given` holds what the user set, and may name a file under "config"."""
     chosen = users_settings(given)
-    values = layered(read_values(preset or {}, FIELDS), chosen)
+    values = layered(_shared_out(read_values(preset or {}, FIELDS), chosen), chosen)
     kind = find_algorithm(values.get("algo", Config.algo))
     own = {field.name: field.default for field in dataclasses.fields(kind.Settings) if field.name in kind.flags()}
     own |= {"history": ATTENDED} if values.get("memory") == "attention" else {}
@@ -95,6 +95,12 @@ def users_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     path = given.pop("config", None)
     in_file = {} if path is None else read_values(lacking_in(version_of(path)) | read_toml(path), FIELDS, f" in {path}")
     return layered(in_file, read_values(given, FIELDS))
+
+
+def _shared_out(preset: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's workers follow the machine's cores. Fewer of them still step all the copies that it was tuned with."""
+    own, asked = preset.get("workers", 0), max(chosen.get("workers", preset.get("workers", 0)), 1)
+    return preset | {"copies": preset["copies"] * own // asked} if asked < own else preset
 
 
 def _config(values: Mapping[str, Any]) -> Config:

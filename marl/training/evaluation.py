@@ -105,7 +105,8 @@ class Evaluator:
         self.actor, self._config, self._opponents = Actor(spec, config).eval(), config, opponents
         environments = selection_environments(config)
         self.episodes = self._closing_episodes = config.eval_episodes or default_episodes(environments)
-        if not config.eval_episodes and all(str(source) in STOCK for source, _ in environments):
+        self.is_simulated = all(str(source) in STOCK for source, _ in environments)
+        if self.is_simulated and not config.eval_episodes:
             affordable = round(SIMULATED_PER_MINUTE * (config.minutes or SIMULATED))
             self.episodes, self._closing_episodes = min(max(affordable, self.episodes), SIMULATED), CLOSING
 

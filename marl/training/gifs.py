@@ -31,7 +31,8 @@ class Gifs(Callback):
         if episode.film is None:
             return
         self._ended += 1
-        is_late = training.config.minutes and self._drawing > MOST_DRAWING * self._seconds(training)
+        minutes = training.config.minutes  # the allowance grows with the run, so that GIFs come from all of it
+        is_late = minutes and self._drawing > MOST_DRAWING * 60 * minutes * training.progress
         if isinstance(episode.film, Footage) and (is_late or training.interrupts.is_waiting):
             self._undrawn += bool(is_late)
             return

@@ -27,7 +27,7 @@ from marl.nn.actor import Actor
 from marl.output import forgiving
 from marl.runs import checkpoints
 from marl.runs import folder as run_folder
-from marl.runs.actors import load_saved
+from marl.runs.actors import load_saved, weights_of
 from marl.runs.logs import Logs
 from marl.runs.opponents import Opponent, find_opponents, keep_opponents
 from marl.seeds import Purpose, derive_seed
@@ -220,8 +220,7 @@ def _conclude(training: Training) -> Run:
         training.console.notice("The budget ran out before the first policy update, so nothing was learned.")
     best = load_saved(folder, None)
     name = "latest" if len(training.actor.groups.teams) - len(config.opponent) > 1 else "best"
-    weights = {name: tensor.numpy() for name, tensor in best["state"]["policy"].items()}
-    evaluation, filmed = training.evaluator.conclude(weights, best["env_changes"])
+    evaluation, filmed = training.evaluator.conclude(weights_of(best), best["env_changes"])
     gifs = keep_gifs(training, filmed, name, best["episodes"], best["step"])
     result = {"step": best["step"], "mean_return": evaluation.mean_return, "reports": evaluation.reports}
     result |= {"checkpoint": name} | ({"score": evaluation.score} if config.opponent else {})

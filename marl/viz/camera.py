@@ -81,7 +81,7 @@ class Footage(Reel):
                 if isinstance(heard, bytes):
                     heard = trace_of(self._caption.spec, np.frombuffer(heard, self._record)[0])
                 strip = self._caption.strip(step, score, heard)
-            clip.add(self._painter(np.frombuffer(pose, self._pose)), strip)
+            _shoot(clip, functools.partial(self._painter, np.frombuffer(pose, self._pose)), strip)
         return clip
 
 
@@ -132,9 +132,13 @@ class Camera:
     def _draw(self, clip: Clip, copy: int, score: float, heard: Any) -> None:
         if self._filming.traces and clip.length:
             clip.traces.append(heard)
-        try:
-            frame = self._env.render(copy) if clip.wants_frame and not clip.problem else None
-            clip.add(frame, None if self._caption is None else self._caption.strip(clip.length, score, heard))
-        except Exception as error:  # a picture is never worth a run
-            clip.problem = in_one_line(error) + advice_on(error)
-            clip.add(None)
+        strip = None if self._caption is None else self._caption.strip(clip.length, score, heard)
+        _shoot(clip, functools.partial(self._env.render, copy), strip)
+
+
+def _shoot(clip: Clip, render: Callable[[], np.ndarray | None], strip: Callable[[int], Image.Image] | None) -> None:
+    try:
+        clip.add(render() if clip.wants_frame and not clip.problem else None, strip)
+    except Exception as error:  # a picture is never worth a run
+        clip.problem = in_one_line(error) + advice_on(error)
+        clip.add(None)

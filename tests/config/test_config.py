@@ -112,3 +112,17 @@ def test_what_toml_would_alter_is_listed_in_the_file(tmp_path, value):
     path.write_text(to_toml(build_config({"env": "x", "env_kwargs": exact | {"rough": value}})))
     assert inexact_in(path) == ["rough"]
     assert build_config({"config": path}).env_kwargs[0].items() >= exact.items()
+
+
+@pytest.mark.parametrize(
+    ("given", "copies"),
+    [({}, 32), ({"workers": 0}, 128), ({"workers": 2}, 64), ({"workers": 8}, 32), ({"workers": 1, "copies": 5}, 5)],
+)
+def test_fewer_workers_than_a_presets_step_all_of_its_copies(given, copies):
+    assert build_config(given, {"env": "marl/relay-v0", "workers": 4, "copies": 32}).copies == copies
+
+
+@pytest.mark.parametrize(("version", "optimiser"), [(1, "adam"), (2, "soap")])
+def test_a_config_from_before_there_were_other_optimisers_keeps_adam(tmp_path, version, optimiser):
+    preset = {"env": "marl/relay-v0", "optimiser": "soap"}
+    assert from_text(tmp_path, f"format_version = {version}".encode(), preset).optimiser == optimiser

@@ -6,12 +6,14 @@ import pickle
 import numpy as np
 import pytest
 
+import marl
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.experience.collector import Collector
 from marl.experience.exploration import Greedy
 from marl.experience.statistics import EpisodeStatistics
 from marl.nn import Actor
+from marl.runs import checkpoints, tensorfile
 from marl.training import gifs
 from marl.training.environments import common_spec
 from marl.training.evaluation import Evaluator
@@ -65,9 +67,12 @@ def test_states_drawn_later_give_the_frames_that_drawing_at_once_does(monkeypatc
         assert footage.drawn().frames == clip.frames and footage.drawn().seconds().tolist() == clip.seconds().tolist()
 
 
-@pytest.mark.parametrize(("minutes", "drawn"), [(None, 6), (100, 1)])
-def test_drawing_takes_only_its_share_of_minutes_and_says_what_it_costs(train, monkeypatch, capsys, minutes, drawn):
-    for name in ("MOST_DRAWING", "MUCH", "SECONDS_BEFORE_JUDGING"):
+@pytest.mark.parametrize(("minutes", "share", "drawn"), [(None, 0, 6), (100, 0, 1), (100, 0.01, 6)])
+def test_drawing_takes_only_its_share_of_minutes_and_says_what_it_costs(
+    train, monkeypatch, capsys, minutes, share, drawn
+):
+    monkeypatch.setattr(gifs, "MOST_DRAWING", share)
+    for name in ("MUCH", "SECONDS_BEFORE_JUDGING"):
         monkeypatch.setattr(gifs, name, 0)
     run = train(WALKERS, **SHORT, eval_env=WALKERS, gif_every=1, minutes=minutes)
     said = capsys.readouterr().err
@@ -78,3 +83,22 @@ def test_drawing_takes_only_its_share_of_minutes_and_says_what_it_costs(train, m
 def test_a_run_says_why_it_left_no_gif_of_training(train, capsys):
     train(WALKERS, **SHORT | {"episode_limit": 13}, eval_env=WALKERS, gif_every=1, update_every=12)
     assert "no episode that was being filmed had ended" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("merit", [-1e9, 1e9])
+def test_a_resumed_run_judges_its_earlier_best_anew(train, merit):
+    run = train(WALKERS, **SHORT | {"gifs": False}, eval_env=WALKERS)
+    path = checkpoints.path_of(run.path, "best")
+    saved = tensorfile.read(path)
+    checkpoints.save(
+        run.path, "best", {k: v for k, v in saved.items() if k != "state"} | {"merit": merit}, saved["state"]
+    )
+    marl.resume(run, steps=96)
+    scores = {each["step"]: each["mean_return"] for each in rows(run, "evaluations")}
+    assert tensorfile.read(path)["step"] == max(scores, key=scores.get) and len(set(scores.values())) == 2
+
+
+def test_a_picture_that_cannot_be_drawn_costs_no_run(train, monkeypatch, capsys):
+    monkeypatch.setattr("marl.envs.walker.envs.draw", lambda *_, **__: 1 / 0)
+    run = train(WALKERS, **SHORT, eval_env=WALKERS, gif_every=1)
+    assert "No GIFs" in capsys.readouterr().err and (run.path / "result.json").exists()
