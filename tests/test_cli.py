@@ -104,8 +104,8 @@ def test_every_other_flag_is_under_a_topic(capsys):
 @pytest.mark.parametrize(
     ("preset", "flags", "agents"),
     [
-        (walker_ddpg, ["--warmup", "100"], 3),
-        (walker_ddpg, ["--warmup", "100", "--env", "BipedalWalker-v3"], 1),
+        (walker_ddpg, ["--warmup", "100", "--update-ratio", "0.02"], 3),
+        (walker_ddpg, ["--warmup", "100", "--update-ratio", "0.02", "--env", "BipedalWalker-v3"], 1),
         (walker_ppo, ["--rollout-steps", "100"], 3),
     ],
 )

@@ -67,10 +67,12 @@ def test_it_copes_with_masks_lost_offers_and_agents_that_come_and_go(train, algo
     assert rows(run)[-1]["policy_updates"] > 0 and weights(run).isfinite().all()
 
 
-@pytest.mark.parametrize(("preset", "flags"), [(walker_ddpg, "--warmup=100"), (walker_ppo, "--rollout-steps=100")])
+@pytest.mark.parametrize(
+    ("preset", "flags"), [(walker_ddpg, "--warmup=100 --update-ratio=0.02"), (walker_ppo, "--rollout-steps=100")]
+)
 def test_the_presets_adapt_and_say_how(preset, flags, tmp_path, capsys):
     brief = "--backend machin --steps 300 --copies 2 --episode-limit 20 --eval-episodes 1 --workers 1"
-    assert preset.main([*brief.split(), flags, "--out", str(tmp_path)]) == 0
+    assert preset.main([*brief.split(), *flags.split(), "--out", str(tmp_path)]) == 0
     said = capsys.readouterr().err
     assert "--action-penalty 0" in said and ("--n-step 1" in said or "--no-normalise-values" in said)
     assert rows(tmp_path)[-1]["policy_updates"] > 0 and list(tmp_path.glob("gifs/best_*.gif"))

@@ -138,8 +138,8 @@ def test_a_run_on_the_simulator_is_scored_on_the_stock_environment(train, monkey
     monkeypatch.setattr(MultiWalkerEnv, "get_last_rewards", lambda self: dict.fromkeys(range(self.n_walkers), 7.0))
     settings = BRIEF | {"env_kwargs": {"n_walkers": 2, "max_cycles": 6, "threads": 2}, "use_state": True}
     run = train(MULTIWALKER, **settings)
-    assert run.mean_return == saved(run, "best")["eval_return"] == 6 * 7
-    assert rows(run)[-1]["return"] < 10
+    assert run.mean_return == 6 * 7
+    assert rows(run)[-1]["return"] < 10 and saved(run, "best")["eval_return"] < 10
     assert train(MULTIWALKER, **settings, eval_env=MULTIWALKER, eval_env_kwargs=settings["env_kwargs"]).mean_return < 10
 
 
