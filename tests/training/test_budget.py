@@ -60,6 +60,7 @@ def test_a_rollout_longer_than_the_budget_is_shortened(train):
 @pytest.mark.parametrize("algo", ["maddpg", "mappo"])
 def test_a_run_in_fragments_resumes_exactly(train, tmp_path, algo):
     settings = LONG | {"algo": algo, "steps": 6000, "workers": 2, "copies": 4, "checkpoint_seconds": 0}
+    settings |= {"eval_env": GAME}  # with its usual, short episodes
 
     class Crash(marl.Callback):
         def on_rollout_end(self, training, rollout):
@@ -84,7 +85,7 @@ def test_episodes_that_outlast_a_tenth_of_the_minutes_are_cut(train, monkeypatch
         "steps": None,
         "minutes": 0.1,
         "eval_env": Stage,
-        "eval_env_kwargs": {"cast": {"a": (0, 1, "")}},
+        "eval_env_kwargs": {"cast": {"a": (0, 1, "truncated")}},
     }
     train(slow, **settings | {"warmup": 10**6}, callbacks=[batches := Stop()])
     assert batches.sizes[0] <= 602 and batches.sizes[1] - batches.sizes[0] // 10 in (0, 1)
