@@ -99,8 +99,9 @@ def users_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _shared_out(preset: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
     """A preset's workers follow the machine's cores. Fewer of them still step all the copies that it was tuned with."""
-    own, asked = preset.get("workers", 0), max(chosen.get("workers", preset.get("workers", 0)), 1)
-    return preset | {"copies": preset["copies"] * own // asked} if asked < own else preset
+    own = preset.get("workers", 0)
+    asked = max(chosen.get("workers", own), 1)
+    return preset | {"copies": preset["copies"] * own // asked} if asked < own and "copies" in preset else preset
 
 
 def _config(values: Mapping[str, Any]) -> Config:

@@ -122,6 +122,10 @@ def test_fewer_workers_than_a_presets_step_all_of_its_copies(given, copies):
     assert build_config(given, {"env": "marl/relay-v0", "workers": 4, "copies": 32}).copies == copies
 
 
+def test_a_preset_may_have_workers_and_leave_the_copies_alone():
+    assert build_config({"workers": 1}, {"env": "marl/relay-v0", "workers": 4}).copies == 8
+
+
 @pytest.mark.parametrize(("version", "optimiser"), [(1, "adam"), (2, "soap")])
 def test_a_config_from_before_there_were_other_optimisers_keeps_adam(tmp_path, version, optimiser):
     preset = {"env": "marl/relay-v0", "optimiser": "soap"}
