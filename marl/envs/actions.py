@@ -5,7 +5,7 @@ flat     a float32 row in the environment's units: Box values and discrete value
 encoded  what the networks use: continuous values in [-1, 1], then a one-hot block per discrete choice
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,13 @@ def to_native(space: spaces.Space, flat: np.ndarray) -> Any:
             flat = flat[..., _flat_size(part) :]
         return dict(zip(space, parts, strict=True)) if isinstance(space, spaces.Dict) else tuple(parts)
     return flat[..., : _flat_size(space)].reshape(flat.shape[:-1] + (space.shape or ())).astype(space.dtype)
+
+
+def each_native(space: spaces.Space, flat: np.ndarray) -> Callable[[int], Any]:
+    """`to_native` of a row, by its number. A Box of floats takes no longer for all rows than for one."""
+    if isinstance(space, spaces.Box) and space.shape and not _is_rounded(space):
+        return to_native(space, flat).__getitem__
+    return lambda row: to_native(space, flat[row])
 
 
 def idle_action(space: spaces.Space, mask: Any = None) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from pettingzoo import AECEnv
 from pettingzoo.utils.conversions import aec_to_parallel, turn_based_aec_to_parallel_wrapper
 
-from marl.envs.actions import mask_in, to_native
+from marl.envs.actions import each_native, mask_in
 from marl.envs.batched import BatchOptions, TimeStep
 from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
 from marl.envs.joint import JointAgents, agents_in, holds_several
@@ -60,17 +60,18 @@ class Adapter(ForeignEnv):
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         seen = self.spec.blank(len(copies))
         timestep = TimeStep(seen, np.zeros(seen.alive.shape, np.float32), *np.zeros((2, *seen.alive.shape), bool))
+        native = [each_native(space, actions[:, seat]) for seat, space in enumerate(self.spec.action_spaces)]
         with not_exiting("step()"):
             for row, copy in enumerate(copies.tolist()):
-                self._advance_one(timestep, row, copy, actions[row])
+                self._advance_one(timestep, row, copy, native)
         if self._turns.has_turns and not self.spec.has_turns:
             self.spec = replace(self.spec, has_turns=True)
         return timestep
 
-    def _advance_one(self, timestep: TimeStep, row: int, copy: int, actions: np.ndarray) -> None:
+    def _advance_one(self, timestep: TimeStep, row: int, copy: int, actions: list[Callable[[int], Any]]) -> None:
         spec, env = self.spec, self._envs[copy]
         acted = {agent: spec.index(agent) for agent in self._acting[copy]}
-        result = env.step({agent: to_native(spec.action_spaces[i], actions[i]) for agent, i in acted.items()})
+        result = env.step({agent: actions[i](row) for agent, i in acted.items()})
         observations, paid, ended, cut_off, self._infos[copy] = self._checked(result)
         if self._turns.expects_nobody(copy) and list(env.agents) == self._acting[copy] and none_set(ended, cut_off):
             for agent, i in acted.items():  # as on most steps, nobody has come or gone
