@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from marl.batches import Batch
-from marl.capture import capture, rounded_up, small
+from marl.capture import capture, kernels, rounded_up
 from marl.nn.actor import Actor
 from tests.helpers import ALGORITHMS, BRIEF, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -77,10 +77,9 @@ def test_any_other_shape_or_dtype_gets_a_tape_of_its_own(other, capsys):
 
 
 def test_a_kernel_that_is_wrong_is_caught_on_its_first_replay(monkeypatch, capsys):
-    monkeypatch.setitem(small._UFUNCS, "mul", np.add)
-    torch.testing.assert_close(
-        capture(lambda given: given.values * 3, CPU)(batch(4, 0)).numpy(), batch(4, 0).values * 3
-    )
+    monkeypatch.setattr(kernels, "_product", lambda out, left, right: out.zero_)
+    values = batch(4, 0).values
+    np.testing.assert_allclose(capture(lambda x: x @ x.T, CPU)(values), values @ values.T, atol=1e-6)
     assert "gives another result" in capsys.readouterr().err
 
 
@@ -105,7 +104,7 @@ def test_the_functions_own_error_is_raised_as_it_is(capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rows", [4, 1000])  # small sizes go through numpy
+@pytest.mark.parametrize("rows", [4, 1000])  # small sums go through numpy
 def test_arithmetic_with_numbers_counts_and_broadcasting(rows):
     def function(given):
         x = given.values
@@ -118,7 +117,9 @@ def test_arithmetic_with_numbers_counts_and_broadcasting(rows):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 1000])
-def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(rows):
+def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(rows, monkeypatch, capsys):
+    monkeypatch.setattr("marl.capture.COMPILED_AFTER", 1)
+
     def function(given):
         x = given.values.requires_grad_()
         a, b = x[:, :1], x[0]
@@ -134,6 +135,7 @@ def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(row
         given = batch(rows, seed)
         given.values[0, 1] = np.nan if seed == 2 else 0.25
         torch.testing.assert_close(taped(given), function(given.to("cpu")), equal_nan=True)
+    assert not capsys.readouterr().err
 
 
 def norm_and_slope(given, also=lambda between: torch.zeros(())):

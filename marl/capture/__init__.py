@@ -10,6 +10,7 @@ from marl.errors import in_one_line, say
 
 # Kernels round differently, and a ReLU or an argmax on its edge can fall either way. A wrong replay is far further out.
 _RELATIVE, _ABSOLUTE = 0.02, 1e-3
+COMPILED_AFTER = 500  # plays of a tape; compiling it takes about as long as it would have saved in those
 
 
 def capture(function: Callable[..., Any], device: torch.device, enabled: bool = True, kept: int = 32) -> "Captured":
@@ -57,6 +58,9 @@ class Captured:
             tape, expected = record(self._function, arguments)
         elif not self._proven:
             expected, self._proven = self._eager(arguments), True
+        if tape.plays == COMPILED_AFTER:
+            tape.compile()
+            expected = self._eager(arguments)
         self._tapes[key] = tape
         result = tape.play(leaves)
         if expected is not None and not all(map(_agree, leaves_of(result), leaves_of(expected))):

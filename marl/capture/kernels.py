@@ -8,24 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.capture.operations import Kernel
-from marl.capture.small import through_numpy
+from marl.capture.operations import Kernel, Operation
 
 CONSTANTS = ("zeros", "zeros_like", "new_zeros", "ones_like", "empty_like", "scalar_tensor", "arange")
+_FEW = 1024  # values; a call then costs more than its work, and numpy's are cheaper
 
 
 def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
     """Call while `outputs` hold what `operation` gave. Call the result once the tensors are where they will stay."""
     name = operation.overloadpacket.__name__
-    if name in ("mm", "addmm", "bmm", "baddbmm") and not named and outputs[0].dtype == torch.float32:
-        return lambda: _product(outputs[0], given[-2], given[-1], given[0] if "add" in name else None)
     kernel = _into(outputs, operation, given, named)
-    return lambda: through_numpy(name, outputs[0], given, named) or kernel
+    return lambda: (None if named else _through_numpy(name, outputs[0], given)) or kernel
 
 
-def choose_in_place(operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
-    name = operation.overloadpacket.__name__
-    return lambda: through_numpy(name, given[0], given, named) or functools.partial(operation, *given, **named)
+def apart(operation: Operation) -> list[Operation]:
+    """A product with a bias as the two steps that it takes, so that the second can be compiled with what follows."""
+    if operation.name not in ("addmm", "baddbmm") or operation.named or operation.made[0].dtype != torch.float32:
+        return [operation]
+    (bias, left, right), (out,) = operation.given, operation.made
+    return [
+        Operation("mm", (left, right), [left, right], [out], lambda: _product(out, left, right)),
+        Operation("add_", (out, bias), [out, bias], [], lambda: functools.partial(out.add_, bias)),
+    ]
 
 
 def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Kernel:
@@ -62,12 +66,22 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
     return compute_and_copy
 
 
-def _product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Kernel:
+def _through_numpy(name: str, out: Tensor, given: tuple) -> Kernel | None:
+    """None, unless numpy is the quicker."""
+    if out.dtype != torch.float32:
+        return None
+    match name, given:
+        case "mm" | "bmm", [left, right]:
+            return _product(out, left, right)
+        case "sum", [values] if values.numel() <= _FEW:
+            return functools.partial(np.add.reduce, values.numpy(), None, None, out.numpy())
+        case "index_select", [values, axis, index] if index.ndim == 1 and out.numel() <= 16 * _FEW:
+            return functools.partial(values.numpy().take, index.numpy(), axis, out.numpy(), "clip")  # unbuffered
+    return None
+
+
+def _product(out: Tensor, left: Tensor, right: Tensor) -> Kernel:
     """Through numpy, whose BLAS is quicker on small matrices than torch's, above all on AMD processors."""
-    multiply: Kernel = functools.partial(np.matmul, left.numpy(), right.numpy(), out=out.numpy())
     if left.shape[-1] == 1:  # an outer product, for which numpy has only a slow loop
-        multiply = functools.partial(torch.mul, left, right, out=out)
-    if bias is None:
-        return multiply
-    add = through_numpy("add", out, (out, bias), {}) or functools.partial(out.add_, bias)
-    return lambda: (multiply(), add())
+        return functools.partial(torch.mul, left, right, out=out)
+    return functools.partial(np.matmul, left.numpy(), right.numpy(), out=out.numpy())

@@ -1,6 +1,6 @@
 """What a tape is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -14,6 +14,7 @@ class Operation(NamedTuple):
     given: list[Tensor]
     made: list[Tensor]  # empty if it works in place
     kernel: Callable[[], Kernel]  # to be called once the tensors are where they will stay
+    named: Mapping[str, Any] = {}  # its keyword arguments
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -5,6 +5,7 @@ a flat list of kernels that write into a few fixed buffers. It records in millis
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +34,15 @@ class Tape:
         self._inputs = [(i, leaf.numpy()) for i, leaf in enumerate(leaves_of(inputs)) if _has_values(leaf)]
         self._outputs = map_arrays(Tensor.detach, outputs)
         kept = [leaf for leaf in leaves_of(self._outputs) if isinstance(leaf, Tensor)]
-        operations = fuse(_needed(operations, kept), kept)
-        reuse_memory(operations, kept)
-        self.kernels = [operation.kernel() for operation in operations]
+        self._operations = fuse([part for each in _needed(operations, kept) for part in kernels.apart(each)], kept)
+        reuse_memory(self._operations, kept)
+        self.kernels, self.plays = [operation.kernel() for operation in self._operations], 0
+
+    def compile(self) -> None:
+        """The results stay the same to the bit."""
+        from marl.capture.loops import compiled
+
+        self.kernels, self._machine_code = compiled(self._operations, self.kernels)
 
     def play(self, leaves: list[Any]) -> Any:
         for place, own in self._inputs:
@@ -45,6 +52,7 @@ class Tape:
         with quickly, np.errstate(all="ignore"):  # callers look for NaN themselves
             for kernel in self.kernels:
                 kernel()
+        self.plays += 1
         return self._outputs
 
 
@@ -81,11 +89,11 @@ class _Recorder(TorchDispatchMode):
         inputs, outputs = _tensors_in((given, *named.values())), [each.detach() for each in _tensors_in(result)]
         name, memory = operation.overloadpacket.__name__, set(map(memory_of, inputs))
         if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
-            self.operations.append(Operation(name, given, inputs, [], kernels.choose_in_place(operation, given, named)))
+            again = functools.partial(operation, *given, **named)
+            self.operations.append(Operation(name, given, inputs, [], lambda: again, named))
         elif any(output.numel() and memory_of(output) not in memory for output in outputs):  # else a view, or nothing
-            self.operations.append(
-                Operation(name, given, inputs, outputs, kernels.choose(outputs, operation, given, named))
-            )
+            kernel = kernels.choose(outputs, operation, given, named)
+            self.operations.append(Operation(name, given, inputs, outputs, kernel, named))
         return result
 
 
