@@ -1,5 +1,6 @@
 """Named batches: dataclasses of arrays that share their first axis."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -32,19 +33,39 @@ class Batch:
         return as_tensors(self, device)
 
     def numpy(self) -> Self:
-        return self.map(lambda array: array if isinstance(array, np.ndarray) else array.cpu().numpy())
+        return in_numpy(self)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        return parts[0].map(lambda *arrays: np.concatenate(arrays), *parts[1:])
+        return parts[0].map(lambda *arrays: library_of(arrays[0]).concatenate(arrays), *parts[1:])
+
+
+def library_of(array: Array) -> Any:
+    """numpy or torch, for code that keeps to what the two spell alike."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def as_type(array: Array, dtype: str) -> Array:
+    library = library_of(array)
+    return library.asarray(array, dtype=getattr(library, dtype))
+
+
+def in_numpy(tree: Any) -> Any:
+    return map_arrays(lambda array: array if isinstance(array, np.ndarray) else array.cpu().numpy(), tree)
 
 
 def take(array: Array, rows: Any) -> Array:
     """`array[rows]`. For rows given by number, numpy has a way that is several times as quick."""
     by_number = type(array) is type(rows) is np.ndarray and rows.dtype != bool and array.flags.c_contiguous
     return array.take(rows, 0) if by_number else array[rows]
+
+
+def where_rows(holds: Array, old: Array, new: Array) -> Array:
+    """Of tensors. `holds` has their first axes."""
+    holds = holds.view(*holds.shape, *[1] * (old.ndim - holds.ndim))
+    return (holds & old) | (~holds & new) if old.dtype == holds.dtype else old.where(holds, new)  # for onnxruntime
 
 
 def map_arrays(function: Callable[..., Array], tree: Any, *others: Any) -> Any:
@@ -86,4 +107,11 @@ def as_tensors(tree: Any, device: Any) -> Any:
         return map_arrays(
             lambda array: torch.from_numpy(array) if type(array) is np.ndarray else torch.as_tensor(array).cpu(), tree
         )
-    return map_arrays(lambda array: torch.as_tensor(array, device=device), tree)
+    pins = torch.device(device).type == "cuda"
+
+    def placed(array: Array) -> Array:
+        tensor = torch.as_tensor(array)
+        # From pinned memory the copy joins the GPU's queue, and nobody waits for it.
+        return (tensor.contiguous().pin_memory() if pins and tensor.is_cpu else tensor).to(device, non_blocking=pins)
+
+    return map_arrays(placed, tree)

@@ -1,7 +1,9 @@
 """Compiles with numba, and keeps the result on disk where there is anywhere to keep it."""
 
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -21,6 +23,18 @@ def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         return compiled
 
     return decorate
+
+
+def cached_text(name: str, make: Callable[[], str]) -> str:
+    """What `make` gives, kept with the compiled functions."""
+    if (folder := cached()(cached_text).stats.cache_path) is None:
+        return make()
+    path = Path(folder, f"{numba.__version__}-{name}")
+    if not path.exists():
+        draft = path.with_suffix(f".{os.getpid()}")  # another process must never read half of it
+        draft.write_text(make())
+        draft.replace(path)
+    return path.read_text()
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl.batches import Array, Batch
+from marl.batches import Array, Batch, in_numpy, library_of
 from marl.envs.spec import EnvSpec, Observation, reading_of
 from marl.envs.streams import Streams
 from marl.envs.walker.metrics import WalkerMetrics
@@ -28,6 +28,7 @@ class BatchOptions:
     encoder: str = "mlp"  # which decides the form of observations: see EnvSpec.read_by
     agents: str = "auto"  # as --env-agents
     has_turns: bool = False  # it is already known that agents wait
+    device: Any = None  # a GPU that is offered to a VectorEnv
 
     @classmethod
     def like(cls, spec: EnvSpec, **rest: Any) -> "BatchOptions":
@@ -80,7 +81,8 @@ class Step:
 class BatchedEnv(ABC):
     """Copies of an environment. `reset` and `step` are for users; collectors use `begin` and `advance`.
 
-    A subclass writes `_begin`, `_advance`, `_state_arrays` and, if it can draw, `render`.
+    A subclass writes `_begin`, `_advance`, `_state_arrays` and, if it can draw, `render`. Under a `DeviceEnv` its
+    arrays are tensors, and `copies` is the slice of them all: so a built-in one keeps to fixed shapes, and to `xp`.
     """
 
     masks_in_infos = False  # found out by the first `begin`
@@ -88,6 +90,9 @@ class BatchedEnv(ABC):
     reuses_names = False  # an agent can be terminated and alive: a newcomer has taken its name at once
     lockstep = False  # a copy that is left out of a step moves on all the same, so it must `begin` before its next
     draws_poses = False  # it has `pose` and `painter`
+    skips_unchosen = False  # on a device, it leaves alone the copies that are not chosen
+    device: Any = None  # if it is set, its observations are tensors there
+    blank: Observation | None = None  # on a device, of every copy
 
     def __init__(self, spec: EnvSpec, options: BatchOptions) -> None:
         self.spec = spec.read_by(options.encoder)
@@ -99,6 +104,17 @@ class BatchedEnv(ABC):
         self._waiting, self._begun = np.zeros_like(self._alive), False
         self._episode_seeds = Streams(self.copies)
         self.seed(options.seed)
+
+    @property
+    def xp(self) -> Any:
+        """numpy or torch."""
+        return library_of(self._lengths)
+
+    def _range(self, count: int) -> Array:
+        return self.xp.arange(count, device=self._lengths.device)
+
+    def _blank(self, copies: int) -> Observation:
+        return self.spec.blank(copies) if self.blank is None else self.blank.map(self.xp.zeros_like)
 
     @abstractmethod
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
@@ -232,7 +248,12 @@ class BatchedEnv(ABC):
         return actions
 
     def _require_finite(self, copies: np.ndarray, seen: Observation, **more: np.ndarray) -> None:
-        arrays = [("observation", leaf) for leaf in seen.leaves]
+        leaves = (
+            seen.leaves
+            if self.device is None
+            else in_numpy([each for each in seen.leaves if not each.isfinite().all()])
+        )
+        arrays = [("observation", leaf) for leaf in leaves]
         for name, values in (*arrays, ("position", seen.positions), ("state", seen.global_state), *more.items()):
             if values.size and values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
                 where = tuple(np.argwhere(~np.isfinite(values))[0])

@@ -63,14 +63,14 @@ class ObservationLayout:
         self.vector_size = 0 if self.typed else self.slots[0].shape[0]
         self.picture_size = sum(math.prod(slot.shape) for slot in self.pictures)
         self.nbytes = sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in self.slots)
-        self._row_shapes = [None if self.typed or self.pictures else _row_shape(space) for space in observation_spaces]
+        self.row_shapes = [None if self.typed or self.pictures else _row_shape(space) for space in observation_spaces]
 
     def zeros(self, *batch: int) -> tuple[np.ndarray, ...]:
         return tuple(np.zeros((*batch, *slot.shape), slot.dtype) for slot in self.slots)
 
     def write(self, batch: Sequence[np.ndarray], row: int | None, agent: int, observation: Any) -> None:
         """With no `row`, the observation has one for every copy. Raises ValueError if it does not fit its space."""
-        if row is not None and type(observation) is np.ndarray and observation.shape == self._row_shapes[agent]:
+        if row is not None and type(observation) is np.ndarray and observation.shape == self.row_shapes[agent]:
             batch[0][row, agent, : len(observation)] = observation  # the usual case, at a fifth of the cost
             return
         where, copies = (slice(None), len(batch[0])) if row is None else (row, None)

@@ -52,6 +52,8 @@ def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> Batche
     if is_batched(env):
         return _build_builtin(env, kwargs, options)
     factory, crowded = _factory(env), headless.is_held()
+    if options.device is not None and _takes_a_device(factory):
+        kwargs = {"device": str(options.device), **kwargs}
     with contextlib.ExitStack() as opened:
         opened.enter_context(headless.held())
         envs: list[Any] = []
@@ -116,6 +118,11 @@ def _build_builtin(name: str, kwargs: Mapping[str, Any], options: BatchOptions) 
             hint = did_you_mean(key, supported) or f" It takes {', '.join(supported) or 'none'}."
             raise UsageError(f"{name} does not support the argument {key}.{hint}")
     return make(options, **kwargs)
+
+
+def _takes_a_device(factory: Callable[..., Any]) -> bool:
+    kind = getattr(factory, "func", factory)
+    return isinstance(kind, type) and issubclass(kind, VectorEnv) and "device" in inspect.signature(kind).parameters
 
 
 def _accepts(factory: Callable[..., Any], keyword: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from marl.batches import as_tensors
+from marl.batches import Array, as_tensors
 from marl.envs.actions import mask_in, to_native
 from marl.envs.batched import BatchOptions, TimeStep
 from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
@@ -75,6 +75,9 @@ class VectorAdapter(ForeignEnv):
         self._over = np.ones(self.copies, bool)
         self._masks = self.spec.blank(self.copies).masks
         self._infos: Mapping = {}
+        is_there = str(env.device).partition(":")[0] == getattr(options.device, "type", None)
+        if is_there and None not in self.spec.observation_layout.row_shapes:
+            self.device = options.device
         if options.positions or options.state:
             self._measure(options)
 
@@ -123,12 +126,17 @@ class VectorAdapter(ForeignEnv):
 
     def _reset(self, copies: np.ndarray) -> tuple[Any, Mapping]:
         with not_exiting("reset()"):
-            result = _in_numpy(self._env.reset(copies.copy(), self._seeds[copies]))
+            result = self._fetched(self._env.reset(copies.copy(), self._seeds[copies]))
         if not (isinstance(result, tuple) and len(result) == 2):
             raise UsageError("The environment's reset() must return (observations, infos).")
         stated = self._presence(infos := checked_infos(result[1], "reset()"))
         self._gone[copies], self._over[copies] = False if stated is None else ~stated[copies], False
         return result[0], infos
+
+    def _fetched(self, result: Any) -> Any:
+        """In numpy, but for observations that can stay on their GPU."""
+        stays = self.device is not None and isinstance(result, tuple)
+        return result[:1] + _in_numpy(result[1:]) if stays else _in_numpy(result)
 
     def _presence(self, infos: Mapping) -> np.ndarray | None:
         """[copy, agent], from an environment whose agents come as well as go."""
@@ -139,7 +147,7 @@ class VectorAdapter(ForeignEnv):
         actions = {agent: to_native(space, flat[:, index]) for index, (agent, space) in pairs}
         with not_exiting("step()"):
             device = self._env.device
-            result = _in_numpy(self._env.step(actions if device is None else as_tensors(actions, device)))
+            result = self._fetched(self._env.step(actions if device is None else as_tensors(actions, device)))
         if not (isinstance(result, tuple) and len(result) == 5):
             raise UsageError("step() must return (observations, rewards, terminations, truncations, infos).")
         rewards = self._table(result[1], "rewards").astype(np.float32)
@@ -183,7 +191,9 @@ class VectorAdapter(ForeignEnv):
         """Of every copy. Only those that are `present` [copy, agent] see anything."""
         spec, seen = self.spec, self.spec.blank(self.copies)
         seen.alive[:] = ~self._gone
-        if isinstance(observations, np.ndarray) and observations.shape[:2] == present.shape:
+        if self.device is not None:
+            seen.leaves = (as_tensors(seen.leaves[0][:0], self.device).new_zeros(seen.leaves[0].shape),)
+        if getattr(observations, "shape", ())[:2] == present.shape:
             observations = dict(zip(self._agents, observations.swapaxes(0, 1), strict=True))
         if not isinstance(observations, Mapping):
             raise UsageError(f"Observations must be a dict by agent, or an array whose shape starts {present.shape}.")
@@ -191,7 +201,7 @@ class VectorAdapter(ForeignEnv):
         masks = self._by_agent(_in_numpy(method())) if callable(method) else {}
         for index, agent in enumerate(self._agents):
             try:
-                spec.observation_layout.write(seen.leaves, None, index, observations[agent])
+                self._write(seen.leaves, index, observations[agent])
             except (ValueError, TypeError, KeyError, IndexError) as error:
                 problem = f"{type(error).__name__}: {error}" if agent in observations else "there is none"
                 raise UsageError(f"The observation of {agent} does not fit its space: {problem}") from error
@@ -206,8 +216,17 @@ class VectorAdapter(ForeignEnv):
         if spec.state_size:
             seen.global_state[:] = self._state()
         for array in (*seen.leaves, seen.masks, seen.positions):
-            array[~present] = 0
+            array[(~present).nonzero()] = 0
         return seen
+
+    def _write(self, leaves: Sequence[Array], index: int, observation: Any) -> None:
+        layout = self.spec.observation_layout
+        if self.device is None:
+            layout.write(leaves, None, index, observation)
+        elif (shape := getattr(observation, "shape", None)) == (self.copies, *(layout.row_shapes[index] or ())):
+            leaves[0][:, index, : shape[1]] = as_tensors(observation, self.device).detach()
+        else:
+            raise ValueError(f"it must have the shape {(self.copies, *(layout.row_shapes[index] or ()))}, not {shape}")
 
     def _by_agent(self, masks: Any) -> Mapping:
         if not isinstance(masks, Mapping):

@@ -17,13 +17,13 @@ MAX_STEPS = 100  # as in BenchMARL's tasks; most scenarios have no limit of thei
 
 
 class Vmas(VectorEnv):
-    def __init__(self, scenario: str, /, render_mode: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, scenario: str, /, render_mode: str | None = None, device: str = "cpu", **kwargs: Any) -> None:
         require_extra("vmas", "A vmas/... environment", "vmas")
         self._vmas = vmas = importlib.import_module("vmas")
         if scenario not in (known := [*vmas.scenarios, *vmas.debug_scenarios, *vmas.mpe_scenarios]):
             raise UsageError(f"VMAS has no scenario {scenario}.{did_you_mean(scenario, known)}")
-        self._scenario, self._kwargs = scenario, {"max_steps": MAX_STEPS, "device": "cpu", **kwargs}
-        self.device, self.metadata = self._kwargs["device"], {"render_fps": 10}
+        self._scenario, self._kwargs = scenario, {"max_steps": MAX_STEPS, "device": device, **kwargs}
+        self.device, self.metadata = device, {"render_fps": 10}
 
     def setup(self, copies: int) -> None:
         ours = {"num_envs": copies, "dict_spaces": True, "terminated_truncated": True, "wrapper": None}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marl import references
+from marl.batches import where_rows
 from marl.envs.actions import to_flat
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.spec import Observation
@@ -16,7 +17,7 @@ from marl.errors import UsageError
 from marl.experience.exploration import Greedy, Sampling
 from marl.nn import Actor, ActorInput
 from marl.nn.memory import State
-from marl.nn.step import ActorStep, where_rows
+from marl.nn.step import ActorStep
 from marl.runs.opponents import RANDOM, Opponent
 from marl.state import Stateful
 

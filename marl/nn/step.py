@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from marl.batches import Batch
+from marl.batches import Batch, where_rows
 from marl.envs.spec import Observation
 from marl.groups import TeamMean
 from marl.nn.actor import Actor
@@ -40,7 +40,7 @@ class ActorStep(nn.Module):
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.actor, self.team_mean = actor, TeamMean(actor.groups)
+        self.actor, self.team_mean = actor, TeamMean(actor.groups).to(actor.device)
         self._layout, self._config = actor.spec.layout, actor.config
         self._remembered = actor.spec.observation_layout.remembered
         self.has_turns = actor.spec.has_turns  # without, their work is skipped
@@ -109,8 +109,3 @@ class ActorStep(nn.Module):
         """[copy, agent]. A team's mean is over those of it that were there."""
         sharing = self._config.reward_sharing
         return earned.lerp(self.team_mean(earned, acted), sharing) * acted if sharing else earned
-
-
-def where_rows(holds: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    holds = holds.view(*holds.shape, *[1] * (old.ndim - holds.ndim))
-    return (holds & old) | (~holds & new) if old.dtype == torch.bool else old.where(holds, new)  # for onnxruntime

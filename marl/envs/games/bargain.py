@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image, ImageDraw, ImageFont
 
+from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
 from marl.envs.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, ROW_HEIGHT, WIDTH
 from marl.envs.spec import EnvSpec, Observation
@@ -33,23 +34,29 @@ class Bargain(BatchedEnv):
         return self._observation(copies)
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        rows, made = np.arange(len(copies)), np.count_nonzero(self._offers[copies], 1)
-        move = actions[rows, made % 2, 0].astype(np.int64)
-        share, pie = self._offers[copies, made - 1] / TENTHS, self._shrink ** (made - 1.0).clip(0)
-        rewards = np.where(np.arange(2) == made[:, None] % 2, share[:, None], 1 - share[:, None])
-        self._shares[copies] = rewards = rewards * (pie * (move == ACCEPT) * (made > 0))[:, None]
-        over = (move == ACCEPT) | (made == self._turns)
-        self._offers[copies[~over], made[~over]] = move[~over]
-        seen = self._observation(copies)
-        seen.alive[over] = seen.waiting[over] = False
-        return TimeStep(seen, rewards, ~seen.alive, np.zeros_like(seen.alive))
+        xp, (made, latest) = self.xp, self._table(copies)
+        moves = self._range(2) == made % 2  # [copy, agent]
+        move = as_type(xp.where(moves, actions[..., 0], 0).sum(1, keepdims=True), "int64")
+        share, pie = latest / TENTHS, self._shrink ** (made - 1.0).clip(0)
+        self._shares[copies] = rewards = xp.where(moves, share, 1 - share) * (pie * (move == ACCEPT) * (made > 0))
+        self._offers[copies] += move * (self._range(self._turns) == made)  # accepting adds nothing
+        seen, goes_on = self._observation(copies), (move != ACCEPT) & (made < self._turns)
+        seen.alive &= goes_on
+        seen.waiting &= goes_on
+        return TimeStep(seen, rewards, ~seen.alive, xp.zeros_like(seen.alive))
+
+    def _table(self, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many offers have been made, and the latest: each [copy, 1]."""
+        made = (self._offers[copies] > 0).sum(1, keepdims=True)
+        return made, (self._offers[copies] * (self._range(self._turns) == made - 1)).sum(1, keepdims=True)
 
     def _observation(self, copies: np.ndarray) -> Observation:
-        seen, made = self.spec.blank(len(copies)), np.count_nonzero(self._offers[copies], 1)
-        table = np.hstack([np.eye(self._turns + 1)[made], np.eye(TENTHS)[self._offers[copies, made - 1]]])
+        made, latest = self._table(copies)
+        table = self.xp.hstack([self._range(self._turns + 1) == made, self._range(TENTHS) == latest])
+        seen = self._blank(len(made))
         seen.leaves[0][:], seen.global_state[:] = table[:, None], table[:, : self.spec.state_size]
         seen.alive[:] = seen.masks[:] = True
-        seen.waiting[:], seen.positions[:] = np.arange(2) != made[:, None] % 2, np.arange(2)[:, None]
+        seen.waiting[:], seen.positions[:] = self._range(2) != made % 2, self._range(2)[:, None]
         return seen
 
     def infos(self, copy: int) -> Mapping:

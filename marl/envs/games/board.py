@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from marl.batches import Array, as_type
 from marl.envs.games.game import COLOURS, INK
 from marl.errors import UsageError
 
@@ -28,10 +29,12 @@ def views(size: int, vision: int) -> np.ndarray:
     return np.where(inside, rows * size + columns, size**2).reshape(size**2, -1)
 
 
-def counted(cells: np.ndarray, present: np.ndarray | bool, total: int) -> np.ndarray:
+def counted(cells: Array, present: Array, total: int) -> Array:
     """[copy, cell]: how many of `cells` [copy, agent] are each of the `total`."""
+    if not isinstance(cells, np.ndarray):
+        return cells.new_zeros(len(cells), total).scatter_add_(1, cells, as_type(present, "int64"))
     keys = cells + total * np.arange(len(cells))[:, None]
-    return np.bincount(keys[np.broadcast_to(present, keys.shape)], minlength=total * len(cells)).reshape(-1, total)
+    return np.bincount(keys[present], minlength=total * len(cells)).reshape(-1, total)
 
 
 class Board:

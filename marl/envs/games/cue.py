@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
+from marl.batches import as_type
 from marl.envs.batched import BatchOptions, whole_number
 from marl.envs.games.game import Game, draw_buttons
 
@@ -22,14 +23,14 @@ class DelayedCue(Game):
 
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
         if new_episode:
-            return np.where(self.random.uniform(copies, self.agent_count) < 0.5, -1, 1)
-        return self.secrets[copies] + np.sign(self.secrets[copies])
+            return self.xp.where(self.random.uniform(copies, self.agent_count) < 0.5, -1, 1)
+        return self.secrets[copies] + self.xp.sign(self.secrets[copies])
 
     def observe(self, secrets: np.ndarray) -> np.ndarray:
-        return np.where(abs(secrets) == 1, secrets, 0)
+        return self.xp.where(abs(secrets) == 1, secrets, 0)
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return ((abs(secrets) == self.length) & (actions == (secrets > 0))).astype(np.float32)
+        return as_type((abs(secrets) == self.length) & (actions == (secrets > 0)), "float32")
 
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray

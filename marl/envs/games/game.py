@@ -38,6 +38,7 @@ class Game(BatchedEnv):
         self.random = Streams(self.copies)
         self.secrets = np.zeros((self.copies, agents), np.float32)
         self._last_step = np.zeros((self.copies, 3, agents), np.float32)  # secrets, actions, rewards
+        self._low, self._high = spec.layout.low, spec.layout.high
 
     @abstractmethod
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
@@ -63,10 +64,9 @@ class Game(BatchedEnv):
         return self._observation(copies)
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        layout, secrets = self.spec.layout, self.secrets[copies]
-        moves = actions.clip(layout.low, layout.high)[..., 0]
+        secrets, moves = self.secrets[copies], actions.clip(self._low, self._high)[..., 0]
         rewards = self.pay(secrets, moves)
-        self._last_step[copies] = np.stack([secrets, moves, rewards], 1)
+        self._last_step[copies] = self.xp.stack([secrets, moves, rewards], 1)
         self.secrets[copies] = self.deal(copies, new_episode=False)
         seen = self._observation(copies)
         over = seen.alive & (self._lengths[copies, None] + 1 >= self.length)
@@ -77,11 +77,11 @@ class Game(BatchedEnv):
         return {"secrets": self.secrets, "random": self.random.counters, "last_step": self._last_step}
 
     def _observation(self, copies: np.ndarray) -> Observation:
-        seen, secrets = self.spec.blank(len(copies)), self.secrets[copies]
+        secrets, seats = self.secrets[copies], self._range(self.agent_count)[:, None]
+        seen = self._blank(len(secrets))
         seen.leaves[0][..., 0] = self.observe(secrets)
-        seen.leaves[0][..., 1:] = np.arange(self.agent_count)[:, None]
+        seen.leaves[0][..., 1:] = seen.positions[:] = seats
         seen.alive[:] = seen.masks[:] = True
-        seen.positions[:] = np.arange(self.agent_count)[:, None]
         seen.global_state[:] = secrets[:, : self.spec.state_size]
         return seen
 

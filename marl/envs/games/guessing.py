@@ -70,7 +70,7 @@ class Relay(_Guessing):
 
     def draw(self, copies: np.ndarray) -> np.ndarray:
         draws = super().draw(copies)  # the second, which is nobody's secret, decides whether the first counts
-        return draws * (np.arange(self.agent_count) == 0) * (draws[:, 1:2] < 2 * self._chance - 1)
+        return draws * (self._range(self.agent_count) == 0) * (draws[:, 1:2] < 2 * self._chance - 1)
 
     def target(self, secrets: np.ndarray) -> np.ndarray:
         return secrets[..., :1]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
 from marl.envs.games.board import Board, colour_of, counted, level_of, spread, views
 from marl.envs.games.game import BAD, FAINT
@@ -56,18 +57,18 @@ class Hunt(BatchedEnv):
         )
         super().__init__(spec, options)
         self._cells = np.zeros((self.copies, hunters + 1), np.int64)  # the prey's comes last
+        self._random, self._moves = Streams(self.copies), MOVES
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
-        random = Streams(self.copies)
-        random.seed(copies, seeds)
-        self._cells[copies] = random.bits(copies, self._size**2).argsort(1)[:, : self._cells.shape[1]]
+        self._random.seed(copies, seeds)
+        self._cells[copies] = self._random.uniform(copies, self._size**2).argsort(1)[:, : self._cells.shape[1]]
         return self._observation(self._cells[copies])
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         cells = self._cells[copies]
         hunters, prey = cells[:, :-1], cells[:, -1:]
-        moved = (self._at(hunters) + MOVES[actions[..., 0].astype(np.int64)]).clip(0, self._size - 1) @ [self._size, 1]
-        hunters[:] = np.where(hunters == prey, hunters, moved)
+        moved = (self._at(hunters) + self._moves[as_type(actions[..., 0], "int64")]).clip(0, self._size - 1)
+        hunters[:] = self.xp.where(hunters == prey, hunters, moved[..., 0] * self._size + moved[..., 1])
         self._cells[copies], seen, searching = cells, self._observation(cells), hunters != prey
         terminated = seen.alive & ~searching.any(1, keepdims=True)
         truncated = seen.alive & (self._lengths[copies, None] + 1 >= self._steps)
@@ -75,12 +76,13 @@ class Hunt(BatchedEnv):
         return TimeStep(seen, -STEP_COST * searching, terminated, truncated)
 
     def _observation(self, cells: np.ndarray) -> Observation:
-        seen, visible = self.spec.blank(len(cells)), self._views[cells[:, :-1]]  # [copy, agent, visible cell]
-        looks = seen.leaves[0].reshape(*visible.shape, -1)
-        np.put_along_axis(looks, visible[..., None], 1, -1)
-        looks[..., -2] = counted(cells[:, :-1], True, self._size**2 + 1)[np.arange(len(cells))[:, None, None], visible]
-        looks[..., -1] = visible == cells[:, -1:, None]
+        seen, visible = self._blank(len(cells)), self._views[cells[:, :-1]]  # [copy, agent, visible cell]
         seen.alive[:] = seen.masks[:] = True
+        looks, places = seen.leaves[0].reshape(-1, self._size**2 + 3), visible.ravel()
+        looks[self._range(len(looks)), places] = self.xp.ones_like(looks[:, 0])
+        hunters = counted(cells[:, :-1], seen.alive, self._size**2 + 1)
+        looks[:, -2] = hunters[self._range(len(cells))[:, None, None], visible].ravel()
+        looks[:, -1] = (visible == cells[:, -1:, None]).ravel()
         seen.positions[:] = self._at(cells[:, :-1])[..., : self.spec.position_size]
         seen.global_state[:] = self._at(cells).reshape(len(cells), -1)[:, : self.spec.state_size]
         return seen
@@ -92,7 +94,7 @@ class Hunt(BatchedEnv):
         return {"cells": self._cells}
 
     def _at(self, cells: np.ndarray) -> np.ndarray:
-        return np.stack(np.divmod(cells, self._size), -1)
+        return self.xp.stack([cells // self._size, cells % self._size], -1)
 
     def render(self, copy: int = 0) -> np.ndarray:
         size, hunters, prey = self._size, self._cells[copy, :-1], self._cells[copy, -1]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
 from marl.envs.games.board import Board, colour_of, counted, level_of, spread, views
 from marl.envs.spec import EnvSpec, Observation
@@ -108,49 +109,51 @@ class Junction(BatchedEnv):
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
         self._random.seed(copies, seeds)
         self._route[copies], self._crashed[copies], self._delivered[copies] = FREE, False, 0
-        return self.spec.blank(len(copies))
+        return self._blank(len(seeds))
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        route, moves = self._route[copies], actions[..., 0].astype(np.int64)
+        route, moves = self._route[copies], as_type(actions[..., 0], "int64")
         place, age = self._place[copies] + (moves == DRIVE), self._age[copies] + 1
         left = (route != FREE) & (place == self._route_lengths[route])
-        route[left] = FREE
+        route = self.xp.where(left, FREE, route)
         stayed = route != FREE
-        self._add_cars(route, self._random.uniform(copies, 3 * self._entries).reshape(len(copies), -1, 3))
+        route = self._with_new_cars(route, self._random.uniform(copies, 3 * self._entries))
         place, age, moves, present = place * stayed, age * stayed, moves * stayed, route != FREE
         cells = self._routes[route, place]
         cars = counted(cells, present, len(self._looks))
-        crashing = present & (np.take_along_axis(cars, cells, 1) > 1)
+        crashing = present & (cars[self._range(len(cars))[:, None], cells] > 1)
 
         self._route[copies], self._place[copies] = route, place
         self._age[copies], self._last_action[copies] = age, moves
         self._crashed[copies] |= crashing.any(1)
         self._delivered[copies] += left.sum(1)
         seen, over = self._observation(route, moves, cells, cars), self._lengths[copies] + 1 >= self._steps
-        seen.alive[over] = False
+        seen.alive &= ~over[:, None]
         rewards = -(AGE_COST * age + CRASH_COST * crashing) * stayed
         return TimeStep(seen, rewards, left, stayed & over[:, None], over)
 
-    def _add_cars(self, route: np.ndarray, draws: np.ndarray) -> None:
-        """`draws` are [copy, entry, 3]: whether a car comes, its slot, and its route."""
+    def _with_new_cars(self, route: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """`draws` have three for each entry: whether a car comes, its slot, and its route."""
         per_entry = len(self._routes) // self._entries
-        for entry, (comes, slot, way) in enumerate(draws.transpose(1, 2, 0)):
+        comes, ways = draws[:, 0::3] < self._rate, as_type(draws[:, 2::3] * per_entry, "int64")
+        for entry in range(self._entries):
             free = (route == FREE).cumsum(1)
-            rows = np.flatnonzero((comes < self._rate) & (free[:, -1] > 0))
-            slots = (free[rows] > (slot * free[:, -1])[rows, None]).argmax(1)
-            route[rows, slots] = entry * per_entry + (way[rows] * per_entry).astype(np.int64)
+            slot = as_type(draws[:, 3 * entry + 1] * free[:, -1], "int64")[:, None]  # among the free
+            taken = comes[:, entry, None] & (route == FREE) & (free == slot + 1)
+            route = self.xp.where(taken, entry * per_entry + ways[:, entry, None], route)
+        return route
 
     def _observation(self, route: np.ndarray, moves: np.ndarray, cells: np.ndarray, cars: np.ndarray) -> Observation:
-        seen = self.spec.blank(len(route))
+        seen, outside = self._blank(len(route)), len(self._looks) - 1
         seen.alive[:] = present = route != FREE
-        visible = self._views[cells[present]]  # [car, visible cell]
-        looks = self._looks[visible]
-        looks[..., -1] = cars[present.nonzero()[0][:, None], visible]
-        own = np.stack([moves[present], route[present] / (len(self._routes) - 1)], -1)
-        seen.leaves[0][present] = np.concatenate([own, looks.reshape(len(own), self.spec.observation_size - 2)], -1)
-        seen.masks[present] = True
+        visible = self.xp.where(present[..., None], self._views[cells], outside)  # [copy, car, visible cell]
+        looks, own = self._looks[visible], seen.leaves[0]
+        looks[..., -1] = cars[self._range(len(cars))[:, None, None], visible]
+        own[..., 0], own[..., 1] = moves, route * present / (len(self._routes) - 1)
+        own[..., 2:] = looks.reshape(*route.shape, -1)
+        seen.masks[:] = present[..., None, None]
         if self.spec.position_size:
-            seen.positions[present] = self._at(cells[present])
+            seen.positions[:] = self._at(cells) * present[..., None]
         if self.spec.state_size:
             seen.global_state[:] = cars[:, self._road]
         return seen
@@ -163,7 +166,7 @@ class Junction(BatchedEnv):
         return cars | {"random": self._random.counters, "crashed": self._crashed, "delivered": self._delivered}
 
     def _at(self, cells: np.ndarray) -> np.ndarray:
-        return np.stack(np.divmod(cells, self._level.size), -1)
+        return self.xp.stack([cells // self._level.size, cells % self._level.size], -1)
 
     def render(self, copy: int = 0) -> np.ndarray:
         level, cars = self._level, np.flatnonzero(self._route[copy] != FREE).tolist()

@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
+from marl.batches import as_type
 from marl.envs.batched import BatchOptions
 from marl.envs.games.game import Game, draw_buttons
 
@@ -24,19 +25,18 @@ class Levers(Game):
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
         if not new_episode:
             return self.secrets[copies]
-        # Without replacement: each draw picks among the ids left, then steps over those already taken.
-        ids = (self.random.uniform(copies, AGENTS) * (IDS - np.arange(AGENTS))).astype(int)
-        for agent in range(1, AGENTS):
-            for taken in np.sort(ids[:, :agent], axis=1).T:
-                ids[:, agent] += ids[:, agent] >= taken
+        # Without replacement: each draw picks among the ids left, then steps over those taken before, the latest first.
+        ids = as_type(self.random.uniform(copies, AGENTS) * (IDS - self._range(AGENTS)), "int64")
+        for agent in reversed(range(AGENTS - 1)):
+            ids[:, agent + 1 :] += ids[:, agent + 1 :] >= ids[:, agent, None]
         return ids
 
     def observe(self, secrets: np.ndarray) -> np.ndarray:
         return secrets
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        pulled = (actions[..., None] == np.arange(AGENTS)).any(1)  # [copy, lever]
-        return pulled.mean(1, keepdims=True).repeat(AGENTS, 1)
+        pulled = (actions[..., None] == self._range(AGENTS)).any(1)  # [copy, lever]
+        return self.xp.tile(pulled.sum(1, keepdims=True) / AGENTS, (1, AGENTS))
 
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray

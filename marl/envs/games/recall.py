@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
+from marl.batches import as_type
 from marl.envs.batched import BatchOptions, whole_number
 from marl.envs.games.game import Game, draw_buttons
 
@@ -18,10 +19,10 @@ class Recall(Game):
         return self.random.uniform(copies, self.agent_count) < 0.5 if new_episode else self.secrets[copies]
 
     def observe(self, secrets: np.ndarray) -> np.ndarray:
-        return np.zeros_like(secrets)
+        return self.xp.zeros_like(secrets)
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (actions == secrets).astype(np.float32)
+        return as_type(actions == secrets, "float32")
 
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray

@@ -37,7 +37,7 @@ class CheapTalk(_OneStep):
         self._wishes = np.array([fraction("bias", bias), 0])
 
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
-        return super().deal(copies, new_episode) * [1, 0]
+        return super().deal(copies, new_episode) * (self._range(2) == 0)
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return -((actions[:, 1:] - secrets[:, :1] - self._wishes) ** 2)
@@ -54,7 +54,9 @@ class Trade(_OneStep):
     roles = ("seller", "buyer")
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (actions[:, 1:] >= actions[:, :1]) * (actions.mean(1, keepdims=True) - secrets) * [1, -1]
+        return (
+            (actions[:, 1:] >= actions[:, :1]) * (actions.mean(1, keepdims=True) - secrets) * (1 - 2 * self._range(2))
+        )
 
     def infos(self, copy: int) -> Mapping:
         _, (ask, bid), rewards = self._last_step[copy]

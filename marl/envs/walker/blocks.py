@@ -1,25 +1,26 @@
-"""Carries copies through the kernels a block at a time. These are the functions that Python calls."""
+"""Carries copies through the kernels a block at a time. Both backends call these."""
 
 import numpy as np
 
 from marl.envs.walker import physics
+from marl.envs.walker.blueprint import COLUMNS
 from marl.envs.walker.bodies import first_moving, hull_of, place
-from marl.envs.walker.constants import PARTS
+from marl.envs.walker.constants import FIRST_HULL, PARTS, START_PUSH
 from marl.envs.walker.contacts import measure_walkers
 from marl.envs.walker.ground import lay
 from marl.envs.walker.lanes import WIDTH, kernel, where
+from marl.envs.walker.randomness import after, seeded, uniform
 from marl.envs.walker.sensors import OWN_SIZE, TEAM_SIZE, observe_self, observe_team
-from marl.envs.walker.structs import Rows, cells, cells_of, rows_of, viewer
+from marl.envs.walker.structs import Rows, cells, cells_of, rows_of
 from marl.envs.walker.tasks import judge_alone, judge_team, progress
 from marl.envs.walker.world import BodyState, World
 
-_SAVED_CELLS = cells_of(BodyState)
-_as_world = viewer(World)
+_SAVED_CELLS, _DRIVE = cells_of(BodyState), COLUMNS["drive"]
 
 
 @kernel
 def run_blocks(
-    memory: np.ndarray,
+    world: World,
     bodies: np.ndarray,
     ground: np.ndarray,
     copies: np.ndarray,
@@ -35,7 +36,6 @@ def run_blocks(
 
     Both lists fill whole blocks, by repeating their last entry.
     """
-    world = _as_world(memory)
     for first in range(0, len(copies), WIDTH):
         block, block_rows = copies[first:], rows[first:]
         saved = rows_of(bodies, block)
@@ -93,6 +93,21 @@ def _observe(world: World, noise: Rows, out: Rows) -> None:
 
 
 @kernel
-def lay_grounds(ground: np.ndarray, copies: np.ndarray, uniforms: np.ndarray) -> None:
+def restart(
+    bodies: np.ndarray,
+    ground: np.ndarray,
+    counters: np.ndarray,
+    copies: np.ndarray,
+    seeds: np.ndarray,
+    pose: np.ndarray,
+) -> None:
+    """New ground, the starting `pose`, and one push for all the hulls."""
+    draws = ground.shape[1]
     for row in range(len(copies)):
-        lay(ground[copies[row]], uniforms[row])
+        copy, counter = copies[row], seeded(seeds[row])
+        lay(ground[copy], counter)
+        for cell in range(len(pose)):
+            bodies[copy, cell] = pose[cell]
+        for hull in range(FIRST_HULL * _SAVED_CELLS, len(pose), PARTS * _SAVED_CELLS):
+            bodies[copy, hull + _DRIVE] = START_PUSH * (2 * uniform(counter, draws - 1) - 1)
+        counters[copy] = after(counter, draws)

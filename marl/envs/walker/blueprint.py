@@ -1,15 +1,23 @@
 """Builds the walkers and their load: shapes, masses, joints and the starting pose."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from marl.envs.walker import constants as c
 from marl.envs.walker.geometry import FAR
 from marl.envs.walker.structs import allocate, dtype_of
-from marl.envs.walker.world import BodyState, World
+from marl.envs.walker.world import BodyState, with_room_for
 
-BODY_STATE = dtype_of(BodyState, block=False)
+BODY_STATE = dtype_of(BodyState)
+COLUMNS = {name: field[1] // 4 for name, field in (BODY_STATE.fields or {}).items()}  # in a body's row of floats
+
+
+class Task(NamedTuple):
+    walkers: int
+    has_load: bool
+    vertices: int  # of the ground
+    rules: dict[str, float]
 
 
 def _box(width: float, height: float) -> np.ndarray:
@@ -64,12 +72,12 @@ def _fill(record: Any, **fields: Any) -> None:
         record[name][: len(value) if value.ndim else None] = value[..., None]
 
 
-def new_world(walkers: int, has_load: bool, vertices: int, rules: dict[str, float]) -> np.ndarray:
-    """The memory in which one thread works."""
-    memory = allocate(World)
-    world = memory.view(dtype_of(World, block=True))[0]
+def new_world(task: Task, room: int, copies: int) -> np.ndarray:
+    """The memory in which one thread works on a block of `copies`, with `room` for that many walkers."""
+    (walkers, has_load, vertices, rules), memory = task, allocate(with_room_for(room), copies)
+    world = memory.view(dtype_of(with_room_for(room), copies))[0]
     _fill(world, walker_count=walkers, has_load=has_load, vertex_count=vertices)
-    _fill(world["rules"], **rules)
+    _fill(world["rules"], **rules, finish_line=(vertices - c.RUN_OFF) * c.EDGE_WIDTH)
     _fill(world["bodies"][c.GROUND], rotation=(1, 0))
     _fill(world["bodies"][c.GROUND]["shape"], friction=c.GROUND_FRICTION)
     for index, shape in shapes(walkers).items():

@@ -1,4 +1,4 @@
-"""The simulator's two entry points, compiled once for each version of its source."""
+"""The simulator's entry points on the CPU, compiled once for each version of its source."""
 
 import functools
 import hashlib
@@ -10,16 +10,21 @@ from numba import types
 from numba.core import event
 
 from marl.compiling import cached
-from marl.envs.walker import lanes
-from marl.envs.walker.blocks import lay_grounds, run_blocks
+from marl.envs import streams
+from marl.envs.walker import blocks, lanes, randomness
+from marl.envs.walker.constants import MAX_WALKERS
+from marl.envs.walker.structs import viewer
+from marl.envs.walker.world import with_room_for
 from marl.errors import say
 
-_TABLE, _INDICES = types.float32[:, ::1], types.int64[::1]
+_TABLE, _ROW, _INDICES, _COUNTERS = types.float32[:, ::1], types.float32[::1], types.int64[::1], types.uint64[::1]
+_as_world = viewer(with_room_for(MAX_WALKERS))
 
 
 class Kernels(NamedTuple):
     run_blocks: Callable[..., None]
-    lay_grounds: Callable[..., None]
+    restart: Callable[..., None]
+    draw_normals: Callable[..., None]
 
 
 class _Announcer(event.Listener):
@@ -36,7 +41,7 @@ class _Announcer(event.Listener):
 
 def fingerprint() -> int:
     """Numba notices edits to this file only, and under NUMBA_CPU_NAME it misses a change of SIMD width."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(map(Path.read_bytes, [Path(streams.__file__), *sorted(Path(__file__).parent.glob("*.py"))]))
     return int.from_bytes(hashlib.sha256(sources + bytes([lanes.WIDTH])).digest()[:4])
 
 
@@ -45,17 +50,22 @@ def kernels() -> Kernels:
     version = fingerprint()  # numba keys its cache on what a function closes over
 
     def run(*arguments: Any) -> int:
-        run_blocks(*arguments)
+        blocks.run_blocks(_as_world(arguments[0]), *arguments[1:])
         return version
 
-    def lay(*arguments: Any) -> int:
-        lay_grounds(*arguments)
+    def restart(*arguments: Any) -> int:
+        blocks.restart(*arguments)
+        return version
+
+    def draw(*arguments: Any) -> int:
+        randomness.draw_normals(*arguments)
         return version
 
     with event.install_listener("numba:compile", _Announcer()):
         return Kernels(
             _compile(run, types.uint8[::1], _TABLE, _TABLE, _INDICES, _INDICES, types.boolean, *[_TABLE] * 5),
-            _compile(lay, _TABLE, _INDICES, types.float64[:, ::1]),
+            _compile(restart, _TABLE, _TABLE, _COUNTERS, _INDICES, _INDICES, _ROW),
+            _compile(draw, _COUNTERS, _INDICES, _ROW, _TABLE),
         )
 
 

@@ -5,7 +5,7 @@ from marl.envs.walker.constants import GROUND, LOAD, PARTS, SKIN
 from marl.envs.walker.geometry import FAR, clamp, left_of, nowhere, turned_back
 from marl.envs.walker.ground import edge_exists, edge_under, may_reach_ground, upwards, vertex
 from marl.envs.walker.lanes import Lanes, Mask, Vec, anywhere, dot, higher, inline, kernel, lanes, lower, vec, where
-from marl.envs.walker.world import MAX_CONTACTS, Body, Polygon, World
+from marl.envs.walker.world import Body, Polygon, World
 
 
 @kernel
@@ -164,7 +164,7 @@ def _add(
     on_first = turned_back(a.rotation, where(flipped, tip, foot) - a.position)
     on_second = turned_back(b.rotation, where(flipped, foot, tip) - b.position)
     face = turned_back(where(flipped, b.rotation, a.rotation), normal)
-    while anywhere(new) and slot < MAX_CONTACTS:
+    while anywhere(new) and slot < len(world.contacts):
         contact = world.contacts[slot]
         if slot == world.contact_count:
             world.contact_count += 1

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
+from marl.batches import Array, library_of, take
 from marl.envs import legs
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
 from marl.envs.spec import ONE_AGENT, EnvSpec, Observation
@@ -19,19 +20,22 @@ from marl.envs.walker.metrics import WalkerMetrics
 from marl.envs.walker.sensors import OWN_SIZE, TEAM_SIZE
 from marl.errors import UsageError
 
+_X, _ANGLE, _PRESENT = (blueprint.COLUMNS[name] for name in ("position", "angle", "present"))
+
 
 def _spaces(observations: int, actions: int) -> tuple[spaces.Box, spaces.Box]:
     return spaces.Box(-np.inf, np.inf, (observations,), np.float32), spaces.Box(-1, 1, (actions,), np.float32)
 
 
-def _origins(bodies: np.ndarray, kind: int) -> np.ndarray:
-    """What the stock environments call the positions of hulls or loads, as complex numbers."""
-    offset = 0 if kind == c.LOAD else complex(*blueprint.HULL["origin"])
-    return bodies["position"] @ (1, 1j) + np.exp(1j * bodies["angle"]) * offset
+def _origins(bodies: Array, kind: int) -> tuple[Array, Array]:
+    """What the stock environments call the x and y of hulls or loads, from [..., column]."""
+    xp, (along, above) = library_of(bodies), (0, 0) if kind == c.LOAD else blueprint.HULL["origin"].tolist()
+    cos, sin = xp.cos(bodies[..., _ANGLE]), xp.sin(bodies[..., _ANGLE])
+    return bodies[..., _X] + (along * cos - above * sin), bodies[..., _X + 1] + (along * sin + above * cos)
 
 
 class _Simulated(BatchedEnv):
-    draws_poses = True
+    draws_poses = skips_unchosen = True
 
     def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
         super().__init__(spec, options)
@@ -47,9 +51,9 @@ class _Simulated(BatchedEnv):
         return functools.partial(draw, heights=self.engine.heights[copy].copy())
 
     def walker_metrics(self, copy: int) -> WalkerMetrics:
-        bodies, leader = self.engine.bodies[copy], c.LOAD if self.engine.has_load else c.FIRST_HULL
-        x = float(_origins(bodies[leader], leader).real)
-        start = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * (self.engine.walkers - 1) / 2
+        bodies, leader = self.engine.bodies[copy], c.LOAD if self.engine.task.has_load else c.FIRST_HULL
+        x = float(_origins(self.engine.table[copy].reshape(len(bodies), -1)[leader], leader)[0])
+        start = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * (self.engine.task.walkers - 1) / 2
         struck = bodies["struck"][c.LOAD] or bodies["struck"][c.FIRST_HULL :: c.PARTS].any()
         return WalkerMetrics(x - start, bool(struck or x < 0))
 
@@ -57,34 +61,32 @@ class _Simulated(BatchedEnv):
         self.engine.close()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
-        return {"bodies": self.engine.table, "ground": self.engine.ground, "noise": self.engine.random.counters}
+        return {"bodies": self.engine.table, "ground": self.engine.ground, "noise": self.engine.counters}
 
     def _timestep(
         self, copies: np.ndarray, observations: np.ndarray, rewards: np.ndarray, ended: np.ndarray
     ) -> TimeStep:
-        acted, out_of_time = self._alive.take(copies, 0), self._lengths.take(copies)[:, None] >= self._length - 1
+        acted, out_of_time = take(self._alive, copies), take(self._lengths, copies)[:, None] >= self._length - 1
         seen = self._observation(copies, observations, acted > (ended | out_of_time))
-        if np.count_nonzero(acted) < acted.size:
-            seen.leaves[0][~acted] = seen.positions[~acted] = 0
+        if self.xp is not np or np.count_nonzero(acted) < acted.size:
+            for values in (seen.leaves[0], seen.positions):
+                values[:] = self.xp.where(acted[..., None], values, 0)
         return TimeStep(seen, rewards, ended, acted & out_of_time)
 
-    def _observation(
-        self, copies: np.ndarray, observations: np.ndarray, alive: np.ndarray | None = None
-    ) -> Observation:
-        shape = observations.shape[:2]
-        positions = np.zeros((*shape, self.spec.position_size), np.float32)
-        state = np.zeros((len(copies), 0), np.float32)
-        if self.spec.position_size:
-            origins = _origins(self.engine.bodies[copies, c.FIRST_HULL :: c.PARTS], c.FIRST_HULL)
-            positions[..., 0], positions[..., 1] = origins.real, origins.imag
-        if self.spec.state_size:
-            load = self.engine.bodies[copies, c.LOAD]
-            own = observations[..., :OWN_SIZE] * self.engine.bodies["present"][copies, c.FIRST_HULL :: c.PARTS, None]
-            state = np.column_stack([own.reshape(len(copies), -1), load["position"], load["angle"]])
-        alive = np.ones(shape, bool) if alive is None else alive
-        return Observation(
-            (observations,), alive, np.zeros((*shape, 0, 0), bool), positions, state, np.zeros(shape, bool)
-        )
+    def _observation(self, copies: np.ndarray, observations: Array, alive: Array = None) -> Observation:
+        xp, shape, device = self.xp, observations.shape[:2], observations.device
+        positions = xp.zeros((*shape, self.spec.position_size), dtype=xp.float32, device=device)
+        state, nobody = observations[:, 0, :0], xp.zeros(shape, dtype=bool, device=device)
+        if self.spec.position_size or self.spec.state_size:
+            bodies = self.engine.table[copies].reshape(shape[0], -1, blueprint.BODY_STATE.itemsize // 4)
+            hulls = bodies[:, c.FIRST_HULL :: c.PARTS]
+            if self.spec.position_size:
+                positions[..., 0], positions[..., 1] = _origins(hulls, c.FIRST_HULL)
+            if self.spec.state_size:
+                own = observations[..., :OWN_SIZE] * hulls[..., _PRESENT, None]
+                state = xp.hstack([own.reshape(shape[0], -1), bodies[:, c.LOAD, _X : _ANGLE + 1]])
+        masks = xp.zeros((*shape, 0, 0), dtype=bool, device=device)
+        return Observation((observations,), ~nobody if alive is None else alive, masks, positions, state, nobody)
 
 
 class Multiwalker(_Simulated):
@@ -131,7 +133,9 @@ class Multiwalker(_Simulated):
             fps=c.FPS,
         )
         vertices, length = whole_number("terrain_length", terrain_length, 2), whole_number("max_cycles", max_cycles, 1)
-        engine = Engine(options.copies, walkers, True, vertices, rules, whole_number("threads", threads, 1))
+        engine = Engine(
+            options.copies, blueprint.Task(walkers, True, vertices, rules), whole_number("threads", threads, 1)
+        )
         super().__init__(spec, options, engine, length)
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
@@ -158,18 +162,20 @@ class Bipedal(_Simulated):
             fps=c.FPS,
         )
         length = whole_number("max_episode_steps", max_episode_steps, 1)
-        engine = Engine(options.copies, 1, False, c.TERRAIN_LENGTH, {}, whole_number("threads", threads, 1))
+        engine = Engine(
+            options.copies, blueprint.Task(1, False, c.TERRAIN_LENGTH, {}), whole_number("threads", threads, 1)
+        )
         super().__init__(spec, options, engine, length)
         self._columns = np.array(list(self.seen.values()))
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
         self.engine.restart(copies, seeds)
-        observations, _, _ = self.engine.run(copies, np.zeros((len(copies), 4)))  # the stock reset takes a step too
-        return self._observation(copies, observations[:, 0].take(self._columns, 1))
+        still = self.xp.zeros((len(seeds), 4), device=seeds.device)  # the stock reset takes a step too
+        return self._observation(copies, self.engine.run(copies, still)[0][:, 0, self._columns])
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         observations, rewards, ended = self.engine.run(copies, actions)
-        return self._timestep(copies, observations[:, 0].take(self._columns, 1), rewards, ended)
+        return self._timestep(copies, observations[:, 0, self._columns], rewards, ended)
 
 
 class BipedalLegs(Bipedal):

@@ -5,6 +5,7 @@ import numpy as np
 from marl.envs.walker.constants import EDGE_WIDTH, FLAT_START, GROUND_LEVEL, PIXEL, SKIN
 from marl.envs.walker.geometry import clamp, left_of
 from marl.envs.walker.lanes import Lanes, Mask, Vec, floor, inline, kernel, sqrt, vec
+from marl.envs.walker.randomness import uniform
 from marl.envs.walker.world import Body, World
 
 NEARBY = 4  # vertices either side that a walker's part can reach
@@ -41,8 +42,8 @@ def may_reach_ground(world: World, body: Body, is_long: bool) -> Mask:
 
 
 @kernel
-def lay(row: np.ndarray, uniforms: np.ndarray) -> None:
-    """Fill one copy's row of `World.ground`, from two uniform numbers for each vertex.
+def lay(row: np.ndarray, counter: np.uint64) -> None:
+    """Fill one copy's row of `World.ground`, from the next two random numbers for each vertex.
 
     The slope is a random walk that fades, and leans back towards the starting level. Every five to nine
     edges comes a flat one.
@@ -51,10 +52,10 @@ def lay(row: np.ndarray, uniforms: np.ndarray) -> None:
     height, slope, next_flat = GROUND_LEVEL, 0.0, FLAT_START
     for i in range(count):
         if i == next_flat:
-            next_flat += 5 + int(5 * uniforms[count + i])
+            next_flat += 5 + int(5 * uniform(counter, count + i))
         else:
             slope = 0.8 * slope + 0.01 * np.sign(GROUND_LEVEL - height)
-            slope += (2 * uniforms[i] - 1) * PIXEL if i > FLAT_START else 0.0
+            slope += (2 * uniform(counter, i) - 1) * PIXEL if i > FLAT_START else 0.0
             height += slope
         row[i] = height
     row[2 * count] = row[0]

@@ -5,6 +5,7 @@ on a copy: use `where` to choose, and `anywhere` to skip work that would change 
 """
 
 import operator
+import os
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
@@ -24,7 +25,10 @@ from numba.extending import (
     type_callable,
 )
 
-WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # results do not depend on it
+ONE_LANE = "MARL_ONE_LANE"  # set in the process that compiles for a GPU, where each thread has one copy
+WARP = 32  # threads; their cells lie side by side, so that they load together
+_SIMD = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+WIDTH, CELL = (1, WARP) if ONE_LANE in os.environ else (_SIMD, _SIMD)  # results do not depend on either
 FLOATS, BITS, INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH), ir.IntType(32)
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -26,10 +26,10 @@ from numba.extending import (
     type_callable,
 )
 
-from marl.envs.walker.lanes import FLOATS, INDEX, LANES, MASK, WIDTH, Native, VectorType, register
+from marl.envs.walker.lanes import CELL, FLOATS, INDEX, LANES, MASK, WIDTH, Native, VectorType, register
 
 _intrinsic: Callable[[Any], Any] = intrinsic  # callers do not pass the typing context
-_POINTER, _ADDRESS = FLOATS.as_pointer(), ir.IntType(64)  # memory is measured in cells: one Lanes each
+_POINTER, _ADDRESS = FLOATS.as_pointer(), ir.IntType(64)  # memory is measured in cells of CELL floats
 
 
 class _Place(Native):
@@ -43,7 +43,7 @@ class _Struct(_Place):
         for name, annotation in typing.get_type_hints(declared, include_extras=True).items():
             self.fields[name] = (_kind(annotation), self.cells)
             self.cells += _cells(_kind(annotation))
-        super().__init__(declared.__name__, _POINTER)
+        super().__init__(f"{declared.__name__}{self.cells}", _POINTER)
 
 
 class _List(_Place):
@@ -82,8 +82,9 @@ def cells_of(declared: type) -> int:
     return _cells(_kind(declared))
 
 
-def dtype_of(declared: type, block: bool) -> np.dtype:
-    """The struct for a whole block, with copies on each field's last axis, or for a single copy."""
+def dtype_of(declared: type, copies: int | None = None) -> np.dtype:
+    """The struct for a block, with its `copies` on each field's last axis, or for a single copy."""
+    block = () if copies is None else (copies,)
 
     def convert(kind: Any) -> np.dtype:
         if isinstance(kind, _Struct):
@@ -91,15 +92,15 @@ def dtype_of(declared: type, block: bool) -> np.dtype:
         if isinstance(kind, _List):
             return np.dtype((convert(kind.item), (kind.count,)))
         if kind == types.int64:
-            return np.dtype((np.int64, (WIDTH // 2,)))
-        return np.dtype((np.float32, (_cells(kind),) * (_cells(kind) > 1) + (WIDTH,) * block))
+            return np.dtype((np.int32, block))
+        return np.dtype((np.float32, (_cells(kind),) * (_cells(kind) > 1) + block))
 
     return convert(_kind(declared))
 
 
-def allocate(declared: type) -> np.ndarray:
+def allocate(declared: type, copies: int) -> np.ndarray:
     """Zeroed bytes for one struct, aligned for SIMD loads."""
-    size, alignment = 4 * WIDTH * cells_of(declared), 4 * WIDTH
+    size, alignment = 4 * copies * cells_of(declared), 4 * copies
     memory = np.zeros(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size]
 
@@ -123,7 +124,12 @@ def _get(context: Any, builder: Any, kind: Any, pointer: Any) -> Any:
         return builder.fcmp_ordered(">", builder.load(pointer), FLOATS(None))
     if isinstance(kind, VectorType):
         return cgutils.pack_array(builder, [builder.load(_offset(builder, pointer, k)) for k in range(kind.size)])
-    return builder.load(builder.bitcast(pointer, context.get_value_type(kind).as_pointer()), align=8)
+    if kind == types.int64:  # kept in 32 bits, like everything else
+        return builder.sext(builder.load(builder.bitcast(pointer, INDEX.as_pointer())), _ADDRESS)
+    if kind == _ROWS:  # its halves, since two cells are not next to each other for one thread of a GPU
+        halves = (builder.load(_offset(builder, pointer, k)) for k in range(2))
+        return builder.bitcast(builder.shuffle_vector(*halves, _span(0, 2 * WIDTH)), _ROWS.llvm)
+    return builder.load(pointer)
 
 
 def _set(context: Any, builder: Any, kind: Any, pointer: Any, value: Any) -> None:
@@ -132,12 +138,23 @@ def _set(context: Any, builder: Any, kind: Any, pointer: Any, value: Any) -> Non
     elif isinstance(kind, VectorType):
         for k in range(kind.size):
             builder.store(builder.extract_value(value, k), _offset(builder, pointer, k))
+    elif kind == types.int64:
+        builder.store(builder.trunc(value, INDEX), builder.bitcast(pointer, INDEX.as_pointer()))
+    elif kind == _ROWS:
+        both = builder.bitcast(value, ir.VectorType(ir.FloatType(), 2 * WIDTH))
+        for k in range(2):
+            builder.store(builder.shuffle_vector(both, both, _span(k * WIDTH, WIDTH)), _offset(builder, pointer, k))
     else:
-        builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=8)
+        builder.store(value, pointer)
+
+
+def _span(first: int, count: int) -> ir.Constant:
+    return ir.VectorType(INDEX, count)(list(range(first, first + count)))
 
 
 def _offset(builder: Any, pointer: Any, cells: Any) -> Any:
-    return builder.gep(pointer, [_ADDRESS(cells) if isinstance(cells, int) else cells], inbounds=True)
+    count = _ADDRESS(cells) if isinstance(cells, int) else cells
+    return builder.gep(pointer, [builder.mul(count, _ADDRESS(CELL // WIDTH))], inbounds=True)
 
 
 @infer_getattr
@@ -188,6 +205,16 @@ def _columns(builder: Any, rows: Any, column: Any) -> list[Any]:
     ]
 
 
+@type_callable(len)
+def _type_len(context: Any) -> Any:
+    return lambda items: types.int64 if isinstance(items, _List) else None
+
+
+@lower_builtin(len, _List)
+def _length(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
+    return _ADDRESS(sig.args[0].count)
+
+
 @type_callable(operator.getitem)
 def _type_getitem(context: Any) -> Any:
     return lambda container, index: (found := _item(container, index)) and signature(found[1], container, found[0])
@@ -235,7 +262,7 @@ def rows_of(typing_context: Any, table: Any, indices: Any) -> Any:
         start, stride = builder.ptrtoint(array.data, _ADDRESS), builder.extract_value(array.strides, 0)
         rows = _ROWS.llvm(None)
         for lane in range(WIDTH):
-            offset = builder.mul(builder.load(_offset(builder, chosen.data, lane)), stride)
+            offset = builder.mul(builder.load(builder.gep(chosen.data, [INDEX(lane)])), stride)
             rows = builder.insert_element(rows, builder.add(start, offset), INDEX(lane))
         return rows
 

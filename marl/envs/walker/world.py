@@ -1,14 +1,15 @@
 """Everything that the kernels know about a block of copies."""
 
+import functools
 from typing import Annotated
 
-from marl.envs.walker.constants import FIRST_HULL, MAX_WALKERS, PARTS, RAYS
+from marl.envs.walker.constants import FIRST_HULL, PARTS, RAYS
 from marl.envs.walker.lanes import Lanes, Mask, Vec
 from marl.envs.walker.structs import Rows
 
 FREEDOMS = 7  # of a walker whose joints hold: its hull's x and y, and the angle of each part
 MAX_CORNERS = 5
-MAX_CONTACTS = 100 * MAX_WALKERS
+CONTACTS_PER_WALKER = 100
 
 Row = Annotated[list[Lanes], FREEDOMS]
 
@@ -152,8 +153,23 @@ class World:
     lone_motion: Row
     scratch_row: Row
     lidar: Annotated[list[Lanes], RAYS]
-    rewards: Annotated[list[Lanes], MAX_WALKERS]
-    tilts: Annotated[list[Lanes], MAX_WALKERS]  # of each hull when the step began
-    bodies: Annotated[list[Body], FIRST_HULL + PARTS * MAX_WALKERS]
-    walkers: Annotated[list[Walker], MAX_WALKERS]
-    contacts: Annotated[list[Contact], MAX_CONTACTS]
+    # `with_room_for` gives these their lengths.
+    rewards: list[Lanes]
+    tilts: list[Lanes]  # of each hull when the step began
+    bodies: list[Body]
+    walkers: list[Walker]
+    contacts: list[Contact]
+
+
+@functools.cache
+def with_room_for(count: int) -> type[World]:
+    """For up to that many walkers."""
+
+    class Sized(World):
+        rewards: Annotated[list[Lanes], count]
+        tilts: Annotated[list[Lanes], count]
+        bodies: Annotated[list[Body], FIRST_HULL + PARTS * count]
+        walkers: Annotated[list[Walker], count]
+        contacts: Annotated[list[Contact], CONTACTS_PER_WALKER * count]
+
+    return Sized

@@ -1,0 +1,139 @@
+"""A built-in environment on a GPU. Every copy does the work, and a mask says in which it counts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.batches import as_tensors, in_numpy, leaves_of, where_rows
+from marl.envs import streams
+from marl.envs.batched import BatchedEnv, TimeStep
+from marl.envs.spec import Observation
+from marl.errors import RunError
+
+Result = TypeVar("Result")
+EVERY_COPY = slice(None)
+_GOLDEN, *_FACTORS = np.array([streams.GOLDEN, *streams.FACTORS]).view(np.int64).tolist()
+CHECKED_COPIES, CHECKED_AFTER = 48, 30  # steps, by which walkers are on the ground and under their load
+
+
+class DeviceStreams(streams.Streams):
+    """The same numbers from int64, since torch has no unsigned arithmetic."""
+
+    counters: Any
+
+    def __init__(self, counters: Tensor) -> None:
+        self.counters = counters
+
+    def seed(self, copies: Any, seeds: Any) -> None:
+        self.counters[copies] = _scramble(seeds + _GOLDEN)
+
+    def uniform(self, copies: Any, count: int) -> Any:
+        steps = torch.arange(1, count + 1, device=self.counters.device)
+        counters = self.counters[copies, None] + _GOLDEN * steps
+        self.counters[copies] = counters[:, -1]
+        return _shifted(_scramble(counters), 11).double() * 2.0**-53
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    for shift, factor in zip(streams.SHIFTS, (*_FACTORS, 1), strict=True):
+        bits = (bits ^ _shifted(bits, int(shift))) * factor
+    return bits
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    return (bits >> places) & (2 ** (64 - places) - 1)
+
+
+def _signed(values: Any) -> Any:
+    return values.view(np.int64) if values.dtype == np.uint64 else values
+
+
+class DeviceEnv:
+    """Takes `env` over, whose arrays become tensors. No call reads anything back, so none can look for a NaN."""
+
+    def __init__(self, env: BatchedEnv, device: torch.device) -> None:
+        self._env: Any = env
+        self.spec, self.copies = env.spec, env.copies
+        self._dtypes = {name: array.dtype for name, array in env._all_state().items()}
+        self._chosen = torch.ones(env.copies, dtype=torch.bool, device=device)
+        for name, part in vars(env).items():
+            if isinstance(part, np.ndarray):
+                setattr(env, name, as_tensors(part.copy(), device))
+            elif isinstance(part, streams.Streams):
+                setattr(env, name, DeviceStreams(as_tensors(_signed(part.counters), device)))
+            elif hasattr(part, "on_device"):
+                setattr(env, name, part.on_device(self._chosen))
+        env.blank, layout = env.spec.blank(env.copies).to(device), env.spec.layout
+        self._units = as_tensors((layout.source, layout.scale, layout.shift), device)
+        self.state: dict[str, Any] = env._all_state()  # each [copy, ...]; they change in place
+        spared = env._state_arrays() if env.skips_unchosen else {}
+        self._masked: list[Any] = [part for name, part in self.state.items() if name not in spared]
+
+    def begin(self, which: Tensor) -> Observation:
+        """Only the rows of the copies in `which` mean anything, here and in `advance`."""
+        return self._only_in(which, self._begin)
+
+    def advance(self, which: Tensor, actions: Tensor) -> TimeStep:
+        """With flat actions."""
+        return self._only_in(which, lambda: self._advance(actions))
+
+    def in_units(self, actions: Tensor) -> Tensor:
+        """Encoded actions as flat ones."""
+        layout, (source, scale, shift) = self.spec.layout, self._units
+        values = actions[..., : layout.continuous]
+        if layout.heads:
+            values = torch.cat([values, layout.one_hots(actions).argmax(-1)], -1)
+        return (values.gather(2, source.expand(len(values), -1, -1)) * scale + shift).float()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """As the same environment has it on the CPU."""
+        return {name: array.astype(self._dtypes[name]) for name, array in in_numpy(self.state).items()}
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        self._env.load_state_dict({name: torch.from_numpy(_signed(np.array(array))) for name, array in state.items()})
+
+    def _only_in(self, which: Tensor, work: Callable[[], Result]) -> Result:
+        self._chosen.copy_(which)
+        before = [part.clone() for part in self._masked]
+        result = work()
+        for part, old in zip(self._masked, before, strict=True):
+            part.copy_(where_rows(which, part, old))
+        return result
+
+    def _begin(self) -> Observation:
+        seeds = self._env._episode_seeds.uniform(EVERY_COPY, 1)[:, 0] * 2**31
+        seen = self._env._begin(EVERY_COPY, seeds.long())
+        self.state["lengths"].zero_()
+        self.state["alive"].copy_(seen.alive)
+        return seen
+
+    def _advance(self, actions: Tensor) -> TimeStep:
+        new, acted = self._env._advance(EVERY_COPY, actions), self.state["alive"]
+        seen, lengths = new.observation, self.state["lengths"].add_(1)
+        ended, truncated = ~seen.alive.any(1) if new.ended is None else new.ended, new.truncated
+        if (limit := self._env._episode_limit) is not None:
+            too_long = (lengths >= limit)[:, None]
+            ended, truncated, seen.alive = ended | too_long[:, 0], truncated | too_long, seen.alive & ~too_long
+        rewards = new.rewards if self.spec.has_turns else torch.where(acted, new.rewards, 0)
+        terminated, truncated = new.terminated & acted, truncated & acted & ~new.terminated
+        acted.copy_(seen.alive)
+        return TimeStep(seen, rewards.float(), terminated, truncated, ended)
+
+
+def require_agreement(make: Callable[[int], BatchedEnv], device: torch.device) -> None:
+    """Raise unless a reset and a step on `device` give what they do on the CPU. `make` is told the number of copies."""
+    with make(CHECKED_COPIES) as host, make(CHECKED_COPIES) as twin:
+        there, rng, layout = DeviceEnv(twin, device), np.random.default_rng(0), host.spec.layout
+        everyone = torch.ones(CHECKED_COPIES, dtype=torch.bool, device=device)
+        pairs: list[tuple] = [(host.begin(host.everyone), there.begin(everyone))]
+        *earlier, last = map(layout.to_flat, rng.uniform(-1, 1, (CHECKED_AFTER, *host._alive.shape, layout.width)))
+        for actions in earlier:
+            host.step(actions)
+        there.load_state_dict(host.state_dict())
+        pairs.append((host.advance(host.everyone, last), there.advance(everyone, as_tensors(last, device))))
+    expected, found = (leaves_of(in_numpy(side)) for side in zip(*pairs, strict=True))
+    if not all(np.allclose(*pair, atol=1e-3) for pair in zip(expected, found, strict=True)):
+        raise RunError("a step there gives another result")
