@@ -35,11 +35,13 @@ _RESUME_HELP = {
 }
 
 
-def _train(preset: Mapping[str, Any], name: str | None, /, **given: Any) -> None:
-    from marl.training.configuring import build_config
+def _train(
+    preset: Mapping[str, Any], name: str | None, on_gpu: Mapping[str, Any] | None = None, /, **given: Any
+) -> None:
+    from marl.training.configuring import build_config, for_device
     from marl.training.run import start
 
-    start(build_config(given, preset), name)
+    start(build_config(given, for_device(preset, on_gpu or {}, given)), name)
 
 
 def _resume(run: str, **given: Any) -> None:
@@ -189,8 +191,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _exit_status(work)
 
 
-def run_preset(name: str, about: str | None, preset: Mapping[str, Any], arguments: Sequence[str] | None) -> int:
-    """`marl train`, with other defaults."""
+def run_preset(
+    name: str,
+    about: str | None,
+    preset: Mapping[str, Any],
+    arguments: Sequence[str] | None,
+    on_gpu: Mapping[str, Any] | None = None,
+) -> int:
+    """`marl train`, with other defaults, and yet others where a GPU collects."""
     parser = Parser(prog=f"python -m marl.experiments.{name}", description=about, add_help=False)
     parser.take_settings(preset, _EXAMPLES["preset"])
-    return _exit_status(lambda: _train(preset, name, **vars(parser.parse_args(arguments))))
+    return _exit_status(lambda: _train(preset, name, on_gpu, **vars(parser.parse_args(arguments))))

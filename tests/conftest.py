@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import os
@@ -17,6 +18,27 @@ import marl  # noqa: E402
 def seeded_torch():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["meta", "cuda"])
+def gpu(request, monkeypatch):
+    """The stand-in, and CUDA too where there is one. Either collects, however few the copies."""
+    from tests.standin import Real, standing_in
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    monkeypatch.setattr("marl.training.hardware.MANY_COPIES", 1)
+    with standing_in(monkeypatch) if request.param == "meta" else contextlib.nullcontext(Real()) as device:
+        yield device
+
+
+@pytest.fixture
+def standin(monkeypatch):
+    from tests.standin import standing_in
+
+    monkeypatch.setattr("marl.training.hardware.MANY_COPIES", 1)
+    with standing_in(monkeypatch) as device:
+        yield device
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def test_steps_are_not_fused_if_what_lies_between_them_is_needed():
 
 
 def kernel_names(taped):
-    (recorded,) = taped._tapes.values()
+    (recorded,) = taped._recordings.values()
     return {getattr(getattr(step, "func", step), "__name__", "") for step in recorded.kernels}
 
 
@@ -187,7 +187,7 @@ def test_padding_makes_the_sizes_few_and_only_the_latest_tapes_are_kept():
     taped, sizes = capture(lambda given: given.values.exp(), CPU, kept=5), [rounded_up(rows) for rows in range(1, 100)]
     for size in sizes:
         np.testing.assert_allclose(taped(batch(size, size)), np.exp(batch(size, size).values), 1e-6)
-    assert len(taped._tapes) == 5 and len(set(sizes)) < 25 and (sizes >= np.arange(1, 100)).all()
+    assert len(taped._recordings) == 5 and len(set(sizes)) < 25 and (sizes >= np.arange(1, 100)).all()
 
 
 @pytest.mark.slow
@@ -225,5 +225,5 @@ def test_a_long_tape_works_in_a_few_buffers_and_spares_what_is_still_needed():
     taped = capture(function, CPU)
     for seed in range(3):
         assert all(map(torch.equal, taped(batch(4, seed)), function(batch(4, seed).to("cpu"))))
-    (recorded,) = taped._tapes.values()
+    (recorded,) = taped._recordings.values()
     assert len(recorded.kernels) > 40 and len({step.keywords["out"].data_ptr() for step in recorded.kernels}) <= 5

@@ -106,7 +106,7 @@ class ActorCritic(OffPolicy):
         output = self.actor.network(features, state, noise.exchange, persuading)[0]
         return self._soft_actions(output.commit, features.masks, noise) * features.acts[..., None], output
 
-    def _update_policy(self, pieces: list[ActorBatch]) -> dict[str, float]:
+    def _update_policy(self, pieces: list[ActorBatch]) -> dict[str, float | Tensor]:
         loss, gradient = self._over_pieces(
             lambda own: self._policy_pass(own, self._actor_noise(len(own.actions))), pieces, self.actor.learning
         )
@@ -114,7 +114,7 @@ class ActorCritic(OffPolicy):
 
     def update(self, batch: Transitions) -> Metrics:
         config, settings, pieces, for_policy = self.config, self.settings, batch.pieces(self._piece), []
-        truncated_early = any_truncated_early(batch.next_inputs, batch.truncated)
+        truncated_early = not self._on_cpu or any_truncated_early(batch.next_inputs, batch.truncated)
 
         def judged(piece: Transitions) -> list[Tensor]:
             *means, features = self._critic_pass(piece, self._target_noise(len(piece.actions)), truncated_early)
@@ -124,7 +124,7 @@ class ActorCritic(OffPolicy):
 
         loss, gradient, mean_q = self._over_pieces(judged, pieces)
         metrics = {"critic_loss": self.critic_optimiser.step(loss, gradient, self.learning_rate(config.critic_lr))}
-        metrics["value"] = mean_q.item()
+        metrics["value"] = mean_q
         self.counts["critic_updates"] += 1
 
         if self.counts["critic_updates"] % settings.policy_delay == 0:

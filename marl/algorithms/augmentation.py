@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from marl.batches import Array
+from marl.batches import Array, as_tensors
 from marl.experience.replay import Transitions
 from marl.nn import ActorInput
 
@@ -18,6 +18,8 @@ def shifted(pictures: Array, offsets: np.ndarray) -> Array:
     ys = (np.arange(height) + offsets[..., :1]).clip(0, height - 1)
     xs = (np.arange(width) + offsets[..., 1:]).clip(0, width - 1)
     firsts = np.arange(rows * agents).reshape(rows, agents, 1, 1) * height
+    if not isinstance(pictures, np.ndarray):
+        firsts, ys, xs = as_tensors((firsts, ys, xs), pictures.device)
     return pictures.reshape(-1, channels)[(firsts + ys[..., None]) * width + xs[:, :, None]]
 
 

@@ -18,7 +18,7 @@ from marl.algorithms.pieces import mean_over, rows_in_a_piece
 from marl.algorithms.returns import shape_rewards, shaping_share
 from marl.algorithms.sending import cost_share, send_log_probs, talk_cost_loss
 from marl.algorithms.soap import Soap
-from marl.batches import as_tensors, map_arrays
+from marl.batches import as_tensors, leaves_of, map_arrays
 from marl.budget import Budget
 from marl.capture import capture
 from marl.config.options import POSITIVE, SWITCH, count, one_of, option
@@ -40,6 +40,7 @@ from marl.state import holds_weights, inherited_saved, restored, state_of
 Metrics: TypeAlias = Mapping[str, float | Tensor]
 
 SAMPLED_AT_ONCE = 2048  # transitions; sampling costs more for each call than for each of them
+DEVICE_FACTOR = 32  # off the CPU, so many times as much is done at once
 
 
 class Unrolled(Protocol):
@@ -86,7 +87,7 @@ class Algorithm(ABC):
         self.counts = {"updates": 0}  # each is logged
         # These follow the budget. As a tensor, the shaping can change under a capture.
         self._shaping, self._progress = torch.ones((), device=actor.device), 0.0
-        self._piece = rows_in_a_piece(actor.spec)
+        self._piece, self._on_cpu = rows_in_a_piece(actor.spec), actor.device.type == "cpu"
         self._cost_share = torch.zeros((), device=actor.device)
         self._members = (
             torch.eye(len(actor.groups.teams), device=actor.device)[:, actor.groups.team_of] > 0
@@ -162,6 +163,15 @@ class Algorithm(ABC):
         """As --optimiser and --max-grad-norm have it. `name` is for errors."""
         kind = Soap if self.config.optimiser == "soap" else Optimiser
         return kind(name, module, self.actor.groups, self.config.max_grad_norm)
+
+    def require_finite(self) -> None:
+        """Off the CPU, an optimiser only notes a NaN as it steps."""
+        for part in leaves_of(list(vars(self).values())):
+            if isinstance(part, Optimiser):
+                part.require_finite()
+
+    def _at_once(self, rows_on_cpu: int) -> int:
+        return min(rows_on_cpu * (1 if self._on_cpu else DEVICE_FACTOR), self._piece)
 
     def learning_rate(self, first: float) -> float:
         """As --lr-schedule has it now."""
@@ -346,7 +356,7 @@ class OffPolicy(Algorithm):
             burn_in = max(burn_in, turn * self.config.history * bool(self.actor.spec.convolved))
             yield self.replay.sample_sequences(-(-size // length), length, burn_in, self.rng)
             return
-        total = size * min(most, max(1, min(SAMPLED_AT_ONCE, self._piece) // size))
+        total = size * min(most, max(1, self._at_once(SAMPLED_AT_ONCE) // size))
         batches = self.replay.sample(total, self.rng)
         yield from (batches[first : first + size] for first in range(0, total, size))
 
@@ -368,7 +378,9 @@ class OffPolicy(Algorithm):
         """`function` gives means over those of a piece's `alive` agents that are `counted`."""
         if len(pieces) == 1:
             return function(pieces[0])
-        return mean_over((int((piece.alive & counted).sum()), function(piece)) for piece in pieces)
+        return mean_over(
+            ((as_tensors(piece.alive, self.actor.device) & counted).sum(), function(piece)) for piece in pieces
+        )
 
     def _placed(self, batch: Transitions) -> Transitions:
         return batch.to(self.actor.device)

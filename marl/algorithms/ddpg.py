@@ -90,7 +90,8 @@ class ActionNoise(Exploration):
         return self.head.noisy(commits, masks, like(commits, self._noise * self._deviations), self._epsilon, self.rng)
 
     def reset(self, copies: Tensor) -> None:
-        self._noise[copies.numpy()] = self.rng.standard_normal((int(copies.sum()), *self._noise.shape[1:]))
+        if copies.is_cpu:  # elsewhere it runs on into the next episode, which is as good a draw
+            self._noise[copies.numpy()] = self.rng.standard_normal((int(copies.sum()), *self._noise.shape[1:]))
 
 
 def target_noise(actor: Actor, samples: int, rng: np.random.Generator, deviation: float) -> LossNoise:

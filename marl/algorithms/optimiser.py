@@ -1,10 +1,12 @@
 """Adam with each team's gradient clipped alone, and schedules."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from marl.capture import capture
 from marl.errors import RunError
 from marl.groups import NO_GROUP, AgentGroups, group_of_each_weight
 from marl.state import Stateful
@@ -53,7 +55,9 @@ class Optimiser(Stateful):
         owners, device = group_of_each_weight(module), self._parameters[0].device
         self.weights = WeightVector(module)
         self.exp_avg, self.exp_avg_sq = (torch.zeros(len(owners), device=device) for _ in range(2))
-        self._counter = torch.zeros((), device=device)
+        self._counter, self._rate = (torch.zeros((), device=device) for _ in range(2))
+        self._fault = torch.zeros(2, device=device)  # off the CPU: the first loss and length that were not finite
+        self._queued: Callable[..., None] | None = None
         # On a gradient, it keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
         self._tiny = torch.cat(
             [each.new_full((each.numel(),), 1e-16 * each.requires_grad) for each in self._parameters]
@@ -62,8 +66,8 @@ class Optimiser(Stateful):
         self._teams = len(groups.teams)
         self._team_of = torch.as_tensor(groups.team_of_group)[owners].where(owners != NO_GROUP, self._teams).to(device)
 
-    def minimise(self, loss: Tensor, learning_rate: float) -> float:
-        """One optimiser step. Returns the value of `loss`."""
+    def minimise(self, loss: Tensor, learning_rate: float) -> float | Tensor:
+        """One optimiser step. Returns the value of `loss`, which off the CPU is still a tensor."""
         return self.step(loss, self.gradient(loss), learning_rate)
 
     def gradient_by_team(self, losses: list[Tensor]) -> Tensor:
@@ -76,21 +80,59 @@ class Optimiser(Stateful):
         parts = [next(learned) if part.requires_grad else torch.zeros_like(part) for part in self._parameters]
         return torch.cat([part.reshape(-1) for part in parts])
 
-    def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> float:
-        """A NaN raises before it can reach the weights."""
+    def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> float | Tensor:
+        """A NaN never reaches the weights. On the CPU it raises at once, and elsewhere in `require_finite`."""
+        if not gradient.is_cpu:
+            return self._queue(torch.as_tensor(loss).detach(), gradient, learning_rate)
         value, length = loss.item() if isinstance(loss, Tensor) else loss, gradient.dot(gradient).item() ** 0.5
-        if not math.isfinite(value + length):
-            what = f"loss is {value}" if not math.isfinite(value) else f"gradient's length is {length}"
-            raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
+        self._require_finite(value, length)
         if self._limit is not None and length > self._limit:
             gradient *= self._limit / length if self._teams == 1 else self._team_factors(gradient, self._limit)
-        self.steps += 1
+        self._count()
         self._descend(self.weights.get(), gradient.add_(self._tiny), learning_rate)
         return value
 
-    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
-        tensors, step = ([weights], [gradient], [self.exp_avg], [self.exp_avg_sq]), self._counter.fill_(self.steps)
-        torch._fused_adam_(*tensors, [], [step], lr=learning_rate, beta2=self._square_decay, **_ADAM)
+    def require_finite(self) -> None:
+        """This waits for the device, so a run calls it once a batch."""
+        self._require_finite(*self._fault.cpu().tolist())
+
+    def _require_finite(self, value: float, length: float) -> None:
+        if not math.isfinite(value + length):
+            what = f"loss is {value}" if not math.isfinite(value) else f"gradient's length is {length}"
+            raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
+
+    def _count(self) -> None:
+        self.steps += 1
+        self._counter.fill_(self.steps)
+
+    def _queue(self, loss: Tensor, gradient: Tensor, learning_rate: float) -> Tensor:
+        self._count()
+        self._rate.fill_(learning_rate)
+        self.weights.get()
+        self._queued = self._queued or capture(self._step_unseen, gradient.device, changes=self._changing())
+        (self._queued if self._is_routine else self._step_unseen)(loss, gradient)
+        return loss
+
+    @property
+    def _is_routine(self) -> bool:
+        """This step is like any other, so a graph can make it."""
+        return True
+
+    def _changing(self) -> list[Tensor]:
+        return [self.weights.get(), self.exp_avg, self.exp_avg_sq, self._fault]
+
+    def _step_unseen(self, loss: Tensor, gradient: Tensor) -> None:
+        """With no branch on a value."""
+        length = gradient.dot(gradient).sqrt()
+        self._fault.copy_(torch.stack([loss, length]).where(self._fault.isfinite().all(), self._fault))
+        if self._limit is not None:
+            alone = (self._limit / length).clamp(max=1)
+            gradient = gradient * (alone if self._teams == 1 else self._team_factors(gradient, self._limit))
+        self._descend(self.weights.get(), gradient.where(self._fault.isfinite().all(), 0) + self._tiny, self._rate)
+
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
+        tensors = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq]
+        torch._fused_adam_(*tensors, [], [self._counter], lr=learning_rate, beta2=self._square_decay, **_ADAM)
 
     def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:
         """One team's large gradient must not shrink another's."""

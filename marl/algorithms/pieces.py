@@ -17,15 +17,13 @@ def rows_in_a_piece(spec: EnvSpec) -> int:
     return max(1, min(limits, default=sys.maxsize))
 
 
-def mean_over(pieces: Iterable[tuple[int, Sequence[Tensor]]]) -> Sequence[Tensor]:
-    """Each piece is its number of live agents, and means over those. A capture may overwrite them for the next."""
-    total = 0
-    means: list[Tensor] = []
+def mean_over(pieces: Iterable[tuple[Tensor, Sequence[Tensor]]]) -> Sequence[Tensor]:
+    """Each piece is its number of live agents, and means over those. A capture may overwrite all that for the next."""
+    pieces = iter(pieces)
+    live, values = next(pieces)
+    total, means = live.clone(), [value.clone() for value in values]
     for live, values in pieces:
-        total += live
-        if means:
-            for mean, value in zip(means, values, strict=True):
-                mean.lerp_(value, live / max(total, 1))
-        else:
-            means = [value.clone() for value in values]
+        weight = live / total.add_(live).clamp(min=1)
+        for mean, value in zip(means, values, strict=True):
+            mean.lerp_(value, weight)
     return means

@@ -22,7 +22,7 @@ from marl.algorithms.losses import approximate_kl, clipped_surrogate, live_mean,
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.returns import generalised_advantages
 from marl.algorithms.sending import send_log_probs, talk_cost_loss
-from marl.batches import Array, Batch, map_arrays
+from marl.batches import Array, Batch, as_tensors, map_arrays
 from marl.capture import rounded_up
 from marl.config.options import FRACTION, NONE, NOT_NEGATIVE, POSITIVE, SCHEDULE, SWITCH, count, option
 from marl.config.settings import Config
@@ -41,7 +41,7 @@ VALUE_MEMORY = 10  # batches; the scale of early returns, all falls, says little
 VALUED_AT_ONCE = 1024  # rows; a whole rollout's hidden layers would set the run's peak of memory
 RATIO_TOLERANCE = 0.01  # rounding alone moves the first ratio far less
 
-Gradients: TypeAlias = tuple[dict[str, float], list[Tensor], int]  # metrics and gradients, as means over so many agents
+Gradients: TypeAlias = tuple[dict[str, Tensor], list[Tensor], Tensor]  # each is a mean over that last number of agents
 
 
 @dataclass
@@ -69,13 +69,15 @@ class PPOBatch(Batch):
 
     def of_sequences(self, sequences: np.ndarray) -> "PPOBatch":
         """A minibatch from [sequence, step] rows. Nobody is alive in the padding, so it adds nothing."""
+        if isinstance(self.samples, Tensor):
+            sequences = as_tensors(sequences, self.samples.device)
         rows = sequences.T.ravel()
         if self.state or self.critic_state:
             batch, states = replace(self, state={}, critic_state={})[rows], (self.state, self.critic_state)
             batch.state, batch.critic_state = map_arrays(lambda part: part[sequences[:, 0]], states)
         else:
             batch = self[rows]
-        batch.features.alive[rows == PADDING] = False
+        batch.features.alive &= (rows != PADDING)[:, None]
         return batch
 
 
@@ -108,7 +110,7 @@ class PPO(OnPolicy):
         self.critic_optimiser = self.optimiser_for("critic", self.critic)
         self.counts |= {"critic_updates": 0, "policy_updates": 0}
         self._team_mean, self._warned = TeamMean(actor.groups).to(actor.device), False
-        self._passes = [self.captured(self._gradients_of, kept=4) for _ in range(config.threads)]
+        self._passes = [self.captured(self._gradients_of, kept=4) for _ in range(config.threads if self._on_cpu else 1)]
         # These follow schedules. As tensors, they can change under a capture.
         self._clip, self._entropy = torch.zeros(2, device=actor.device)
 
@@ -124,7 +126,7 @@ class PPO(OnPolicy):
 
     def learn(self, trajectory: Trajectory, next_inputs: ActorInput) -> Iterator[Metrics]:
         config, batch = self.config, self.prepare(trajectory, next_inputs)
-        if self.actor.device.type == "cpu":
+        if self._on_cpu:
             batch = batch.numpy()  # which picks rows at less cost
         sequences = trajectory.sequences(config.sequence_length if self.actor.is_stateful else 1)
         with ThreadPoolExecutor(len(self._passes)) as threads:
@@ -133,7 +135,7 @@ class PPO(OnPolicy):
                 if index:
                     metrics.pop("ratio_error", None)  # it checks the rerun only while the weights are those that acted
                 else:
-                    self._check(metrics)
+                    self._check({name: value.item() for name, value in metrics.items()})
                 if self.settings.target_kl is not None and metrics["kl"] > self.settings.target_kl:
                     break
                 self.policy_optimiser.step(metrics["policy_loss"], gradients[0], self.learning_rate(config.policy_lr))
@@ -240,7 +242,7 @@ class PPO(OnPolicy):
         return Sending(send_log_probs(logits, trajectory.noise.thresholds < 0), gains / deviations, costs / deviations)
 
     def _pieces(self, tree: Any, rows: int) -> Iterator[Any]:
-        most = min(VALUED_AT_ONCE, self._piece)
+        most = self._at_once(VALUED_AT_ONCE)
         return (map_arrays(operator.itemgetter(slice(first, first + most)), tree) for first in range(0, rows, most))
 
     def _values(self, trajectory: Trajectory, features: Features) -> tuple[Tensor, State, State]:
@@ -252,7 +254,7 @@ class PPO(OnPolicy):
         rows, firsts, lasts = table.T.ravel(), table[:, 0], table.max(1)
         copies, in_order = trajectory.copies[firsts], np.argsort(rows)[np.count_nonzero(rows == PADDING) :]
         start = state = map_arrays(lambda part: part[copies], self.critic_state)
-        most, parts = len(table) * max(1, min(VALUED_AT_ONCE, self._piece) // len(table)), []
+        most, parts = len(table) * max(1, self._at_once(VALUED_AT_ONCE) // len(table)), []
         for first in range(0, len(rows), most):
             piece = features[own := rows[first : first + most]]
             piece.alive[own == PADDING] = False
@@ -274,8 +276,8 @@ class PPO(OnPolicy):
 
     def _share(self, batch: PPOBatch, sequences: np.ndarray, run: Callable) -> Gradients:
         first, *rest = _split(sequences, -(-len(sequences) // max(1, self._piece // sequences.shape[1])))
-        metrics, gradients, live = self._piece_of(batch, first, run)
-        kept = metrics, [each.clone() for each in gradients] if rest else gradients, live  # or the next overwrites them
+        own = self._piece_of(batch, first, run)
+        kept = map_arrays(Tensor.clone, own) if rest else own  # or the next overwrites them
         return functools.reduce(_merged, (self._piece_of(batch, piece, run) for piece in rest), kept)
 
     def _piece_of(self, batch: PPOBatch, sequences: np.ndarray, run: Callable) -> Gradients:
@@ -283,7 +285,7 @@ class PPO(OnPolicy):
         if missing := (rounded_up(len(sequences)) - len(sequences)) * self.actor.can_be_captured:
             sequences = np.concatenate([sequences, np.full((missing, sequences.shape[1]), PADDING)])
         metrics, gradients, live = run(batch.of_sequences(sequences))
-        return {name: value.item() for name, value in metrics.items()}, gradients, live.item()
+        return dict(metrics), gradients, live
 
     def _gradients_of(self, batch: PPOBatch) -> tuple[dict[str, Tensor], list[Tensor], Tensor]:
         """Metrics, the policy's gradient and the critic's, and how many learning agents they are the means of."""
@@ -323,9 +325,9 @@ def _split(sequences: np.ndarray, parts: int) -> list[np.ndarray]:
 
 def _merged(first: Gradients, second: Gradients) -> Gradients:
     live = first[2] + second[2]
-    weight, own = second[2] / max(live, 1), second[0]
+    weight, own = second[2] / live.clamp(min=1), second[0]
     metrics = {
-        name: max(value, own[name]) if name == "ratio_error" else value + weight * (own[name] - value)
+        name: value.maximum(own[name]) if name == "ratio_error" else value.lerp(own[name], weight)
         for name, value in first[0].items()
     }
     return metrics, [mean.lerp_(each, weight) for mean, each in zip(first[1], second[1], strict=True)], live

@@ -106,7 +106,7 @@ class QMIX(OffPolicy):
         for optimiser, gradient, rate, target in zip(optimisers, gradients, rates, self._targets, strict=True):
             optimiser.step(loss, gradient, self.learning_rate(rate))
             target.get().lerp_(optimiser.weights.get(), self.settings.target_rate)
-        return {"critic_loss": loss.item(), "value": mean_q.item()}
+        return {"critic_loss": loss, "value": mean_q}
 
     def _drawn_pass(self, batch: Transitions) -> tuple[Tensor, ...]:
         exchange, rows = self.actor.network.exchange, len(batch.actions)

@@ -90,18 +90,15 @@ class SAC(ActorCritic):
 
     _target_noise = _actor_noise
 
-    def _update_policy(self, pieces: list[ActorBatch]) -> dict[str, float]:
+    def _update_policy(self, pieces: list[ActorBatch]) -> dict[str, float | Tensor]:
         loss, gradient, entropy = self._over_pieces(
             lambda own: self._temperature_pass(own, self.actor.draw_noise(len(own.actions), self.rng)),
             pieces,
             self.actor.learning,
         )
         self.temperature_optimiser.step(loss, gradient, TEMPERATURE_LR)
-        metrics = {
-            "entropy": entropy.item(),
-            "temperature": live_mean(self.temperature().exp(), self.actor.learning).item(),
-        }
-        return metrics | super()._update_policy(pieces)
+        temperature = live_mean(self.temperature().detach().exp(), self.actor.learning)
+        return {"entropy": entropy, "temperature": temperature, **super()._update_policy(pieces)}
 
     def _temperature_gradient(self, batch: ActorBatch, noise: Noise) -> tuple[Tensor, ...]:
         network, features = self.actor.network, batch.features

@@ -37,7 +37,8 @@ class _Layer(Stateful):
 
     def turn(self, mean: Tensor, square: Tensor) -> None:
         """To the covariances' eigenvectors, taking Adam's moments along."""
-        new = [torch.linalg.eigh(each.double()).eigenvectors.float() for each in self.covariances]
+        # On the CPU, which has float64. A GPU's solver would make the host wait too.
+        new = [torch.linalg.eigh(each.cpu().double()).eigenvectors.to(each) for each in self.covariances]
         left, right = new[0].mT @ self.bases[0], self.bases[1].mT @ new[1]
         mean.copy_(left @ mean @ right)
         square.copy_(left.square() @ square @ right.square())
@@ -72,9 +73,16 @@ class Soap(Optimiser):
         self._gradient, self._change = torch.zeros_like(self.exp_avg), torch.zeros_like(self.exp_avg)
         self._views = [(layer, layer.of(self._gradient), layer.of(self._change)) for layer in self._layers]
 
-    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float) -> None:
+    @property
+    def _is_routine(self) -> bool:
+        return self.steps not in FIRST_TURNS and self.steps % TURN_EVERY > 0
+
+    def _changing(self) -> list[Tensor]:
+        return super()._changing() + [each for layer in self._layers for each in layer.covariances]
+
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         torch.index_select(gradient, 0, self._order, out=self._gradient)
-        turns = self.steps in FIRST_TURNS or self.steps % TURN_EVERY == 0
+        turns = not self._is_routine
         for layer, own, _ in self._views:
             layer.measure(own)
             if turns:

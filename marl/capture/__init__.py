@@ -1,47 +1,61 @@
 """`capture(function)`: plain PyTorch, run in the quickest way that gives its result."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from marl.batches import PLAIN, as_tensors, leaves_of
+from marl.batches import PLAIN, as_tensors, leaves_of, map_arrays
+from marl.capture.graph import Graph, warmed_up
 from marl.errors import in_one_line, say
 
 # Kernels round differently, and a ReLU or an argmax on its edge can fall either way. A wrong replay is far further out.
 _RELATIVE, _ABSOLUTE = 0.02, 1e-3
 COMPILED_AFTER = 500  # plays of a tape; compiling it takes about as long as it would have saved in those
+GRAPHED = ("cuda",)  # types of device
 
 
-def capture(function: Callable[..., Any], device: torch.device, enabled: bool = True, kept: int = 32) -> "Captured":
-    """`function` gets its arrays as tensors on `device`. On the CPU it is recorded on a tape, and then replayed.
+def capture(
+    function: Callable[..., Any],
+    device: torch.device,
+    enabled: bool = True,
+    kept: int = 32,
+    changes: Sequence[Tensor] = (),
+) -> "Captured":
+    """`function` gets its arrays as tensors on `device`. It is recorded, as a tape or a CUDA graph, and then replayed.
 
-    So it must change nothing, draw no random numbers, and branch only on shapes and on plain arguments. It may read
-    weights, if they change only in place. The next call overwrites what this one returns. `kept` tapes are kept.
+    So it must draw no random numbers, and branch only on shapes and on plain arguments. It may read weights, if they
+    change only in place. It must change nothing, except on a GPU the tensors that it lists as its `changes`. The next
+    call overwrites what this one returns. `kept` recordings are kept.
     """
-    return Captured(function, device, enabled and device.type == "cpu", kept)
+    can = device.type in GRAPHED or (device.type == "cpu" and not changes)
+    return Captured(function, device, enabled and can, kept, changes)
 
 
 class Captured:
-    def __init__(self, function: Callable[..., Any], device: torch.device, enabled: bool, kept: int) -> None:
+    def __init__(
+        self, function: Callable[..., Any], device: torch.device, enabled: bool, kept: int, changes: Sequence[Tensor]
+    ) -> None:
         self._function, self._device, self._enabled, self._kept = function, device, enabled, kept
-        self._tapes: dict[Hashable, Any] = {}
-        self._proven = False  # a tape has followed inputs other than those that it was recorded on
+        self._changes = [each for each in changes if each.numel()]
+        self._recordings: dict[Hashable, Any] = {}
+        self._proven = False  # a recording has followed inputs other than those that it was made on
 
     def __call__(self, *arguments: Any) -> Any:
         if not self._enabled:
             return self._eager(arguments)
         try:
             return self._replay(arguments)
-        except Exception as error:  # a tape leans on torch's private names, which may change
+        except Exception as error:  # a tape leans on torch's private names, and a graph on the driver
             result = self._eager(arguments)  # this raises if the fault is the function's own
-            self._enabled, self._tapes = False, {}
+            self._enabled, self._recordings = False, {}
             say(f"{self._function.__qualname__} cannot be captured, so it runs slower: {in_one_line(error)}")
             return result
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy records its own tapes: those are views of memory, which copying would pull apart."""
-        return vars(self) | {"_tapes": {}}
+        """A copy makes its own recordings: those are views of memory, which copying would pull apart."""
+        return vars(self) | {"_recordings": {}}
 
     def _eager(self, arguments: tuple) -> Any:
         return self._function(*as_tensors(arguments, self._device))
@@ -49,23 +63,52 @@ class Captured:
     def _replay(self, arguments: tuple) -> Any:
         leaves = leaves_of(arguments)
         key = tuple([leaf if type(leaf) in PLAIN else (leaf.shape, leaf.dtype) for leaf in leaves])
-        tape, expected = self._tapes.pop(key, None), None
-        if tape is None:
+        recording = self._recordings.pop(key, None)
+        compiles = getattr(recording, "plays", -1) == COMPILED_AFTER
+        if recording is not None and self._proven and not compiles:
+            self._recordings[key] = recording
+            return recording.play(leaves)
+        if len(self._recordings) >= self._kept:
+            del self._recordings[next(iter(self._recordings))]  # the one unused for longest
+        if compiles and recording is not None:
+            recording.compile()
+        before = [each.clone() for each in self._changes]
+        try:
+            self._recordings[key], result = self._checked(recording, arguments, before)
+        except BaseException:
+            self._undo(before)
+            raise
+        return result
+
+    def _checked(self, recording: Any, arguments: tuple, before: list[Tensor]) -> tuple[Any, Any]:
+        """The recording, which is made if there is none, and its result."""
+
+        def with_changes(result: Any) -> Any:
+            pairs = zip(self._changes, before, strict=True)
+            moved = [now - old if now.is_floating_point() else now for now, old in pairs]
+            return map_arrays(lambda each: each.detach().clone(), (result, moved))
+
+        def eagerly() -> Any:
+            outcome = with_changes(self._eager(arguments))
+            self._undo(before)
+            return outcome
+
+        if recording is not None:
+            expected, self._proven = eagerly(), True
+        elif self._device.type in GRAPHED:
+            expected, recording = warmed_up(eagerly, self._device), Graph(self._function, arguments, self._device)
+        else:
             from marl.capture.tape import record
 
-            if len(self._tapes) >= self._kept:
-                del self._tapes[next(iter(self._tapes))]  # the one unused for longest
-            tape, expected = record(self._function, arguments)
-        elif not self._proven:
-            expected, self._proven = self._eager(arguments), True
-        if tape.plays == COMPILED_AFTER:
-            tape.compile()
-            expected = self._eager(arguments)
-        self._tapes[key] = tape
-        result = tape.play(leaves)
-        if expected is not None and not all(map(_agree, leaves_of(result), leaves_of(expected))):
+            recording, expected = record(self._function, arguments)
+        result = recording.play(leaves_of(arguments))
+        if not all(map(_agree, leaves_of(with_changes(result)), leaves_of(expected))):
             raise ValueError("its replay gives another result")
-        return result
+        return recording, result
+
+    def _undo(self, before: list[Tensor]) -> None:
+        for now, old in zip(self._changes, before, strict=True):
+            now.copy_(old)
 
 
 def _agree(replayed: Any, eager: Any) -> bool:

@@ -64,7 +64,7 @@ class RunConfig:
     worker_timeout: float = option(300.0, POSITIVE, "seconds that a worker may take over one batch")
     cluster: str | None = option(None, NONE | TEXT, "run the workers on Ray: local, auto, or a cluster's address")
     backend: str = option("marl", one_of("marl", "machin"), "whose code makes the updates: marl or machin")
-    device: str = option("cpu", TEXT, "where the learner and its replay are: auto, or a torch device")
+    device: str = option("cpu", TEXT, "where to learn, and with many copies to collect: auto, or a torch device")
     threads: int = option(1, count(1, 1024), "threads for the learner; PPO splits each minibatch among them")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
     init_from: str | None = option(None, NONE | TEXT, "start from the weights of this run's checkpoint")

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from marl import references
+from marl.batches import Array, as_tensors, in_numpy
 from marl.config.settings import Code
+from marl.envs import gait
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, in_one_line
 
@@ -19,9 +21,18 @@ class Bonus:
             self._function = lambda observations: observations @ weights
         else:
             self._function = references.load(setting)
+        is_flat = not (self._layout.typed or self._layout.pictures)
+        self._takes_tensors = is_flat and getattr(self._function, "__module__", "") == gait.__name__
 
-    def __call__(self, leaves: Sequence[np.ndarray], acted: np.ndarray) -> np.ndarray:
+    def __call__(self, leaves: Sequence[Array], acted: Array) -> Array:
         """[copy, agent] from the observations that a decision led to. The function sees them flat."""
+        if isinstance(acted, np.ndarray):
+            return self._checked(leaves, acted)
+        if self._takes_tensors:
+            return acted * self._function(leaves[0])
+        return as_tensors(self._checked(*in_numpy((leaves, acted))), acted.device)
+
+    def _checked(self, leaves: Sequence[np.ndarray], acted: np.ndarray) -> np.ndarray:
         shown = self._layout.flat(leaves).view()
         shown.flags.writeable = False  # the policy is about to act on them
         try:

@@ -17,7 +17,7 @@ from torch import Tensor
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.experience.bonus import Bonus
 from marl.experience.exploration import Exploration
-from marl.experience.host import HostEnv
+from marl.experience.host import HostEnv, on_host
 from marl.experience.opposition import Opposition
 from marl.experience.recorder import Record, Recorder
 from marl.experience.rollout import Episodes, Rollout
@@ -40,6 +40,11 @@ class CollectRequest:
     most_steps: float = math.inf
     patience: float = math.inf
 
+    def is_cut_off(self, taken: int, seconds: float) -> bool:
+        """Collecting must stop wherever the episodes are."""
+        enough = not self.whole_episodes or taken >= self.most_steps or seconds > self.patience
+        return seconds > self.seconds or (taken >= self.steps and enough)
+
 
 class Collector(Stateful):
     saved: tuple[str, ...] = ("env", "exploration", "statistics", "_inputs", "_state")
@@ -61,13 +66,14 @@ class Collector(Stateful):
             rng = np.random.default_rng(exploration.rng.integers(2**63))
             self._opposition = Opposition(env, actor, outside, rng, greedy_opponents)
             self.saved, statistics.hidden = (*self.saved, "_opposition"), self._opposition.hidden
-        self._host = HostEnv(env, statistics, self._opposition)
+        self._host = HostEnv(env, statistics, self._opposition, actor.device)
         self._step, self._repeat = ActorStep(actor), actor.config.action_repeat
-        self._copies, self._everyone = env.everyone + first_copy, torch.ones(env.copies, dtype=torch.bool)
+        self._copies = torch.arange(env.copies, device=actor.device) + first_copy
+        self._everyone = torch.ones_like(self._copies, dtype=torch.bool)
         self._inputs = ActorInput.blank(env.spec, env.copies, actor.config.history).to(actor.device)
         self._state = actor.initial_state(env.copies)
         # Small operations are quicker in inference mode. The user's modules might keep a tensor for training.
-        self._quickly = functools.partial(torch.inference_mode, actor.can_be_captured)
+        self._quickly = functools.partial(torch.inference_mode, actor.can_be_captured and self._copies.is_cpu)
         self._restart(self._everyone)
 
     def collect(self, request: CollectRequest) -> Rollout:
@@ -79,11 +85,9 @@ class Collector(Stateful):
             with self._quickly():
                 record, steps = self._decide(playing, at_random=taken < request.random_steps)
             taken += steps
-            seconds = time.monotonic() - start
-            enough = not request.whole_episodes or taken >= request.most_steps or seconds > request.patience
-            cut_off = seconds > request.seconds or (taken >= request.steps and enough)
+            cut_off = request.is_cut_off(taken, time.monotonic() - start)
             recorder.add(record, self._inputs, cut_off)
-            if len(ended := (record.ended.numpy() & playing.numpy()).nonzero()[0]):
+            if len(ended := (on_host(record.ended) & on_host(playing)).nonzero()[0]):
                 episodes.append(self.statistics.finish(ended))
                 if taken < request.steps or not self.env.lockstep:
                     self._restart(record.ended)
@@ -93,8 +97,7 @@ class Collector(Stateful):
         if self.env.lockstep and not playing.all():  # an episode begun any sooner would have run on unseen
             self._restart(~playing)
         layout, cut_short = self.env.spec.observation_layout, request.whole_episodes and bool(playing.any())
-        whole = Episodes.concatenate(episodes)
-        filming, self.statistics.camera.seconds = self.statistics.camera.seconds, 0.0
+        whole, filming = Episodes.concatenate(episodes), self.statistics.camera.take_seconds()
         return Rollout(*recorder.by_copy(), whole, taken, layout, cut_short, self.env.spec.has_turns, filming)
 
     def play_out(self) -> Episodes:
@@ -119,7 +122,7 @@ class Collector(Stateful):
     def _decide(self, playing: Tensor, at_random: bool) -> tuple[Record, int]:
         """One decision in every copy, and the environment steps that those `playing` took."""
         inputs, state = self._inputs, self._state
-        self._step.has_turns = self._step.has_turns or bool(np.count_nonzero(inputs.waiting.numpy()))
+        self._step.has_turns = self._step.has_turns or bool(np.count_nonzero(on_host(inputs.waiting)))
         choice = self.exploration.choose(inputs, state, at_random)
         self.statistics.listen(inputs, state, choice.noise, playing, at_random)
         decision = self._step.decided(inputs, choice.samples, choice.state)
@@ -127,7 +130,7 @@ class Collector(Stateful):
             decision.acted = decision.acted & playing.unsqueeze(1)
         decision, timestep, steps = self._hold(decision, playing)
         self._inputs, self._state = self._step.next_input(decision, timestep.observation), decision.state
-        if self.env.reuses_names and np.count_nonzero(timestep.terminated.numpy()):
+        if self.env.reuses_names and np.count_nonzero(on_host(timestep.terminated)):
             self._inputs = self._inputs.without_past(timestep.terminated & self._inputs.alive)
         record = Record(
             playing=playing,

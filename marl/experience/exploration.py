@@ -15,6 +15,8 @@ from marl.nn.distributions import like
 from marl.nn.memory import State
 from marl.state import Stateful
 
+NOT_FINITE = "The policy proposed a NaN or an infinity. Try a lower --policy-lr."
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -29,6 +31,7 @@ class Exploration(Stateful, ABC):
 
     deterministic = False  # if so, the rounds' rates are not random either
     progress = 0.0  # the share of the run's budget that was spent when this rollout began
+    looks_for_nan = True  # which on a GPU means waiting for it
     saved: tuple[str, ...] = ("rng",)
 
     def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
@@ -53,8 +56,8 @@ class Exploration(Stateful, ABC):
         commits, state, logits = self._forward(inputs, state, noise)
         noise = noise if logits is None else noise.as_sent(logits)
         commits, state = commits.clone(), {name: part.clone() for name, part in state.items()}
-        if not math.isfinite(commits.sum()):
-            raise RunError("The policy proposed a NaN or an infinity. Try a lower --policy-lr.")
+        if self.looks_for_nan and not math.isfinite(commits.sum()):
+            raise RunError(NOT_FINITE)
         if not at_random:
             return Choice(noise, commits, self.act(commits, inputs.masks), state)
         uniform = like(commits, self.rng.uniform(-1, 1, (*inputs.alive.shape, self.head.layout.continuous)))

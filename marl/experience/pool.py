@@ -1,21 +1,28 @@
 """Where collectors run. `Pool` is all that training knows about that."""
 
+import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import torch
 
-from marl.config.settings import Config
-from marl.envs.batched import BatchOptions
-from marl.envs.registry import build
+from marl.config.settings import Code, Config
+from marl.envs.batched import BatchedEnv, BatchOptions
+from marl.envs.device import DeviceEnv, require_agreement
+from marl.envs.registry import build, is_batched
 from marl.envs.spec import EnvSpec
+from marl.errors import in_one_line, say
 from marl.experience.bonus import Bonus
 from marl.experience.collector import Collector, CollectRequest
+from marl.experience.device import DeviceCollector
 from marl.experience.exploration import Exploration
 from marl.experience.rollout import Rollout
 from marl.experience.statistics import EpisodeStatistics
+from marl.experience.watcher import Watcher
 from marl.nn.actor import Actor
 from marl.runs.opponents import Opponent
 from marl.seeds import Purpose, derive_seed
@@ -66,16 +73,20 @@ class LocalPool:
         explore: MakeExploration,
         opponents: Sequence[Opponent] = (),
         worker: int = 0,
+        device: torch.device | None = None,
     ) -> None:
+        """Those that can will collect on the `device`."""
         self._config, self._worker, self._workers = config, worker, max(config.workers, 1)
         self._actor, self._explore, self._opponents = Actor(spec, config), explore, opponents
-        self._envs = ExitStack()
+        self._actors = [self._actor] + ([] if device is None else [copy.deepcopy(self._actor).to(device)])
+        self._device, self._envs = device, ExitStack()
         self._open({})
 
     def collect(
         self, weights: dict[str, np.ndarray], request: CollectRequest, meanwhile: Callable[[], None] = lambda: None
     ) -> Rollout:
-        self._actor.load_weights(weights)
+        for actor in self._actors:
+            actor.load_weights(weights)
         steps, random_steps = (-(-total // self._workers) for total in (request.steps, request.random_steps))
         share = replace(request, steps=steps, random_steps=random_steps, most_steps=request.most_steps / self._workers)
         rollout = self._collectors[request.env].collect(share)
@@ -102,16 +113,39 @@ class LocalPool:
         filming = Filming(every, first=every * worker // self._workers, strip=config.gif_strip)
         places = np.linspace(0, 1, total)[worker :: self._workers] if total > 1 else np.array([0.5])
         bonus = None if config.observation_bonus is None else Bonus(config.observation_bonus, actor.spec)
-        self._collectors = []
+        self._collectors: list[Collector | DeviceCollector] = []
         with ExitStack() as stack:
             for index, (source, kwargs) in enumerate(config.environments):
                 seed = derive_seed(config.seed, Purpose.COPIES, index, worker, *keys)
                 options = batch_options(actor.spec, config, config.copies, seed, draw=every > 0)
-                env = stack.enter_context(build(source, {**kwargs, **changes}, options))
+                options = replace(options, device=self._device)
+                make = functools.partial(_opened, stack, source, {**kwargs, **changes}, options)
                 rng = np.random.default_rng(derive_seed(config.seed, Purpose.ACTING, index, worker, *keys))
-                statistics = EpisodeStatistics(env, actor, filming)
                 first_copy = int(copies_of(config, worker)[index, 0])
-                self._collectors.append(
-                    Collector(env, self._explore(actor, rng, places), statistics, first_copy, bonus, self._opponents)
-                )
+                if is_batched(source) and (there := self._on_device(source, make)) is not None:
+                    watcher = Watcher(make(1), actor, filming) if every else None
+                    exploration = self._explore(self._actors[-1], rng, places)
+                    self._collectors.append(DeviceCollector(there, exploration, first_copy, bonus, watcher))
+                    continue
+                env = make(config.copies)
+                exploration = self._explore(actor if env.device is None else self._actors[-1], rng, places)
+                statistics = EpisodeStatistics(env, actor, filming)
+                self._collectors.append(Collector(env, exploration, statistics, first_copy, bonus, self._opponents))
             self._envs = stack.pop_all()
+
+    def _on_device(self, name: str, make: Callable[[int], BatchedEnv]) -> DeviceEnv | None:
+        if (device := self._device) is None:
+            return None
+        try:
+            require_agreement(make, device)
+            return DeviceEnv(make(self._config.copies), device)
+        except Exception as error:  # a driver, a compiler and an absent library each fail in their own way
+            say(f"{name} cannot run on {device}, so it runs slower, on the CPU: {in_one_line(error)}")
+            self._device = None
+            return None
+
+
+def _opened(
+    stack: ExitStack, source: Code, kwargs: Mapping[str, Any], options: BatchOptions, copies: int
+) -> BatchedEnv:
+    return stack.enter_context(build(source, kwargs, replace(options, copies=copies)))

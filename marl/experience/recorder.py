@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from marl.batches import Array, Batch, leaves_of, map_arrays
+from marl.batches import Array, Batch, in_numpy, leaves_of, library_of, map_arrays, take
 from marl.experience.bonus import Bonus
 from marl.experience.rollout import Trajectory
 from marl.nn import ActorInput, Noise
@@ -37,7 +38,7 @@ class Record(Batch):
 class Recorder:
     """Turns records into a trajectory. What no decision waits for is worked out here, many decisions at a time."""
 
-    def __init__(self, step: ActorStep, copies: np.ndarray, bonus: Bonus | None) -> None:
+    def __init__(self, step: ActorStep, copies: Tensor, bonus: Bonus | None) -> None:
         self._step, self._copies, self._bonus = step, copies, bonus
         self._records: list[Record] = []
         self._next_inputs: list[ActorInput] = []
@@ -58,15 +59,15 @@ class Recorder:
         return _sorted(rows, copies[0]), _sorted(next_inputs, copies[1])
 
     def _pack(self, cut_off: bool) -> None:
-        rows = _joined(self._records)
-        copies, needs_bootstrap = np.tile(self._copies, len(self._records)), rows.ended | rows.truncated.any(1)
+        rows, copies = _joined(self._records), _for_packing(self._copies.repeat(len(self._records)))
+        xp, needs_bootstrap = library_of(copies), rows.ended | rows.truncated.any(1)
         needs_bootstrap[-len(self._copies) :] |= cut_off
         by_decision = (needs_bootstrap & rows.playing).reshape(len(self._records), -1)
-        decisions = np.flatnonzero(by_decision.any(1)).tolist() or [0]
-        next_inputs = _joined([self._next_inputs[each] for each in decisions])[by_decision[decisions].ravel()]
+        decisions = np.array(in_numpy(by_decision.any(1)).nonzero()[0].tolist() or [0])
+        next_inputs = _joined([self._next_inputs[each] for each in decisions])[_places(by_decision[decisions].ravel())]
         self._records, self._next_inputs = [], []
         if not rows.playing.all():
-            played = np.flatnonzero(rows.playing)
+            played = _places(rows.playing)
             rows, copies, needs_bootstrap = rows[played], copies[played], needs_bootstrap[played]
         alive, bonus = rows.inputs.alive, self._bonus
         trajectory = Trajectory(
@@ -77,8 +78,8 @@ class Recorder:
             commits=rows.commits,
             samples=rows.samples,
             actions=rows.actions,
-            rewards=self._step.shares(torch.from_numpy(rows.earned), torch.from_numpy(alive)).numpy(),
-            bonuses=np.zeros_like(rows.earned) if bonus is None else bonus(rows.next_leaves, alive),
+            rewards=_for_packing(self._step.shares(torch.as_tensor(rows.earned), torch.as_tensor(alive))),
+            bonuses=xp.zeros_like(rows.earned) if bonus is None else bonus(rows.next_leaves, alive),
             raw_rewards=rows.earned,
             terminated=rows.terminated,
             truncated=rows.truncated,
@@ -88,14 +89,24 @@ class Recorder:
         self._packed.append((trajectory, next_inputs))
 
 
+def _for_packing(tensor: Tensor) -> Array:
+    """On the CPU, numpy picks rows at less cost."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def _places(flags: Array) -> Array:
+    return library_of(flags).where(flags)[0]
+
+
 def _joined(parts: list[Any]) -> Any:
-    """Batches of tensors as one in numpy."""
+    """Batches of tensors as one."""
     # This is far quicker than walking all the parts in step.
     columns = (column for column in zip(*map(leaves_of, parts), strict=True) if column[0] is not None)
-    return parts[0].map(lambda _: torch.cat(next(columns)).numpy())
+    return parts[0].map(lambda _: _for_packing(torch.cat(next(columns))))
 
 
-def _sorted(parts: list[Any], keys: list[np.ndarray]) -> Any:
+def _sorted(parts: list[Any], keys: list[Array]) -> Any:
     """The batches as one, in order of their rows' keys. Each array is joined in turn, which halves the peak memory."""
-    order = np.argsort(np.concatenate(keys), kind="stable")
-    return map_arrays(lambda *arrays: np.concatenate(arrays).take(order, 0), *parts)
+    xp = library_of(keys[0])
+    order = xp.argsort(xp.concatenate(keys), stable=True)
+    return map_arrays(lambda *arrays: take(xp.concatenate(arrays), order), *parts)

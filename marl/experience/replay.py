@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from marl.batches import Array, Batch, leaves_of, map_arrays, take
+from marl.batches import Array, Batch, as_tensors, as_type, in_numpy, leaves_of, library_of, map_arrays, take
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError, say
 from marl.experience.rollout import Rollout
@@ -15,9 +15,10 @@ from marl.limits import free_memory
 from marl.nn.inputs import ActorInput, History
 from marl.state import restored, state_of
 
-Rows = TypeVar("Rows", bound=Batch)
+Rows = TypeVar("Rows")
 CPU = torch.device("cpu")
 MOST_DRAWS = 200  # a sample that is still empty then adds nothing to a loss
+DRAWS_ON_A_DEVICE = 12  # all made at once, for every sample
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Replay:
     An episode's last observation gets a row in which nobody is alive. That row is never sampled, and no
     history or return reaches across it. The row at a copy's cursor holds what the copy sees now.
 
-    On any device but the CPU, the numbers are tensors there. The flags that sampling branches on stay in numpy.
+    On any device but the CPU the rows are tensors there, and sampling reads nothing back. The cursors stay in numpy.
     """
 
     def __init__(
@@ -122,9 +123,10 @@ class Replay:
         return _bytes(self._in_use())
 
     def add(self, rollout: Rollout) -> None:
-        trajectory, copies = rollout.trajectory, rollout.trajectory.copies
-        self.has_turns = self.has_turns or trajectory.inputs.waiting.any()
-        widths = 1 + trajectory.ended  # rows that each decision takes
+        trajectory = rollout.trajectory
+        copies, ended, needs_bootstrap = in_numpy((trajectory.copies, trajectory.ended, trajectory.needs_bootstrap))
+        self.has_turns = self.has_turns or bool(trajectory.inputs.waiting.any())
+        widths = 1 + ended  # rows that each decision takes
         offsets = np.cumsum(widths) - widths
         places = self._cursors[copies] + offsets - offsets[np.searchsorted(copies, copies)]
         self._make_room(int(places.max(initial=0)) + 2)
@@ -132,10 +134,8 @@ class Replay:
         # A batch can be longer than the ring. Its oldest rows must not land on top of its newest.
         oldest = self._cursors[copies] - self.length + 1
         # Next inputs first: where the episode goes on, the next decision then fills in the same row.
-        kept = (places + 1 >= oldest)[trajectory.needs_bootstrap]
-        self._rows.seen[self._index(copies, places + 1)[trajectory.needs_bootstrap][kept]] = self._placed(
-            rollout.next_inputs[kept]
-        )
+        kept = (places + 1 >= oldest)[needs_bootstrap]
+        self._write(self._rows.seen, self._index(copies, places + 1)[needs_bootstrap], rollout.next_inputs, kept)
         rows = _Rows(
             trajectory.inputs,
             trajectory.actions,
@@ -144,16 +144,17 @@ class Replay:
             trajectory.terminated,
             trajectory.truncated,
         )
-        kept = places >= oldest
-        self._rows[self._index(copies, places)[kept]] = self._placed(rows if kept.all() else rows[kept])
+        self._write(self._rows, self._index(copies, places), rows, places >= oldest)
+
+    def _write(self, into: Batch, places: np.ndarray, rows: Batch, kept: np.ndarray) -> None:
+        into[self._placed(places[kept])] = self._placed(rows if kept.all() else rows[np.flatnonzero(kept)])
 
     def cut(self, copies: np.ndarray | None = None) -> None:
         """End the episodes in progress as a time limit would, because their copies are about to start anew."""
         self._make_room(int(self._cursors.max()) + 1)
         rows, copies = self._rows, np.arange(len(self._cursors)) if copies is None else copies
-        copies = copies[
-            (self._cursors[copies] > 0) & rows.seen.alive[self._index(copies, self._cursors[copies] - 1)].any(1)
-        ]
+        going_on = in_numpy(rows.seen.alive[self._index(copies, self._cursors[copies] - 1)].any(1))
+        copies = copies[(self._cursors[copies] > 0) & going_on]
         last, now = self._index(copies, self._cursors[copies] - 1), self._index(copies, self._cursors[copies])
         rows.truncated[last] |= rows.seen.alive[last] & rows.seen.alive[now]
         rows.seen.alive[now] = False
@@ -204,9 +205,7 @@ class Replay:
         return length * len(self._cursors) * _bytes(_blank_rows(self._spec, 1))
 
     def _placed(self, batch: Rows) -> Rows:
-        if self._device == CPU:
-            return batch
-        return batch.map(lambda array: array if array.dtype == bool else torch.as_tensor(array, device=self._device))
+        return batch if self._device == CPU else as_tensors(batch, self._device)
 
     def _in_use(self) -> _Rows:
         """Each copy's rows, not copied, as far as any has been written."""
@@ -214,14 +213,24 @@ class Replay:
         return self._rows.map(lambda array: array.reshape(len(self._cursors), self.length, *array.shape[1:])[:, :reach])
 
     def sample(self, count: int, rng: np.random.Generator) -> Transitions:
+        """It draws again where nobody was there to act, as in an episode's last observation."""
+        return self.transitions(*(self._drawn_in_turn if self._device == CPU else self._drawn_at_once)(count, rng))
+
+    def _drawn_in_turn(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         copies, places = np.zeros((2, count), np.int64)
         missing, oldest = np.arange(count), self._oldest()
-        for _ in range(MOST_DRAWS):  # draw again where nobody was there to act, as in an episode's last observation
+        for _ in range(MOST_DRAWS):
             copies[missing], places[missing] = copy, place = self._draw(len(missing), oldest, rng)
             missing = missing[~self._rows.seen.alive[self._index(copy, place)].any(1)]
             if not len(missing):
                 break
-        return self.transitions(copies, places)
+        return copies, places
+
+    def _drawn_at_once(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        copies, places = self._draw(count * DRAWS_ON_A_DEVICE, self._oldest(), rng)
+        anybody = self._rows.seen.alive[self._index(copies, places)].any(1).reshape(count, -1)
+        picked = self._range(count) * DRAWS_ON_A_DEVICE + _first(anybody)
+        return copies[picked], places[picked]
 
     def sample_sequences(self, sequences: int, length: int, burn_in: int, rng: np.random.Generator) -> Transitions:
         """They run on across episodes, and may hang over either end of a ring, so that every step is as likely."""
@@ -231,37 +240,37 @@ class Replay:
         copy, start = self._draw(
             sequences, np.where((self._cursors > oldest) & ~remade, oldest - length + 1, oldest), rng
         )
-        places = (start + np.arange(-burn_in, length)[:, None]).ravel()
-        copies, first = np.tile(copy, burn_in + length), burn_in * sequences
-        steps_left = np.arange(length, 0, -1).repeat(sequences)
+        places = (start + self._range(burn_in + length)[:, None] - burn_in).ravel()
+        copies, first = library_of(copy).tile(copy, (burn_in + length,)), burn_in * sequences
+        steps_left = length - self._range(length * sequences) // sequences
         batch = self.transitions(copies[first:], places[first:], steps_left)
         before = self._inputs(copies[:first], places[:first])
-        before.history.filled = before.history.filled & (oldest[copies] <= places)[:first, None, None]
-        oldest = np.maximum(oldest - self.depth * remade, 0)
-        stored = ((oldest[copies] <= places) & (places < self._cursors[copies]))[:, None]
+        before.history.filled = before.history.filled & (self._placed(oldest)[copies] <= places)[:first, None, None]
+        oldest, cursors = self._placed((np.maximum(oldest - self.depth * remade, 0), self._cursors))
+        stored = ((oldest[copies] <= places) & (places < cursors[copies]))[:, None]
         has_past = (oldest[copies] < places)[:, None]
         for inputs, rows in ((before, slice(first)), (batch.inputs, slice(first, None))):
             inputs.alive &= stored[rows]
             inputs.continues &= has_past[rows]
-        later_steps = np.maximum(batch.acted.any(2).sum(1) - 1, 0)
-        batch.burn_in = BurnIn(sequences, before, np.arange(length * sequences) + sequences * later_steps)
+        later_steps = (batch.acted.any(2).sum(1) - 1).clip(0)
+        batch.burn_in = BurnIn(sequences, before, self._range(length * sequences) + sequences * later_steps)
         return batch
 
-    def transitions(self, copies: np.ndarray, places: np.ndarray, most: np.ndarray | None = None) -> Transitions:
+    def transitions(self, copies: Array, places: Array, most: Array = None) -> Transitions:
         """Each sums up to `n_step` rewards, and no more than its `most`."""
-        rows, sample = self._rows, np.arange(len(copies))
-        ahead = places[:, None] + np.arange(self.n_step + 1)
+        rows, sample = self._rows, self._range(len(copies))
+        ahead = places[:, None] + self._range(self.n_step + 1)
         window = self._index(copies[:, None], ahead)  # [sample, n_step + 1]
         alive, steps = take(rows.seen.alive, window), window[:, :-1]
         truncated = take(rows.truncated, steps)
         # All agents bootstrap from one row, so a sample stops at the first truncation of any of them.
-        stops = truncated.any(2) | ~alive[:, 1:].any(2) | (ahead[:, 1:] == self._cursors[copies, None])
+        stops = truncated.any(2) | ~alive[:, 1:].any(2) | (ahead[:, 1:] == self._placed(self._cursors)[copies, None])
         stops[:, -1] = True
-        last = stops.argmax(1) if most is None else np.minimum(stops.argmax(1), most - 1)
-        acted = alive[:, :-1] & (np.arange(self.n_step) <= last[:, None])[..., None]
-        terminated, counted = take(rows.terminated, steps), acted.copy()
+        last = _first(stops) if most is None else _first(stops).clip(max=most - 1)
+        acted = alive[:, :-1] & (self._range(self.n_step) <= last[:, None])[..., None]
+        terminated, counted = take(rows.terminated, steps), acted | False
         counted[:, 1:] &= ~terminated[:, :-1]
-        counted = np.logical_and.accumulate(counted, 1)
+        counted = _unbroken(counted)
         return Transitions(
             inputs=self._inputs(copies, places),
             actions=take(rows.actions, steps[:, 0]),
@@ -278,42 +287,40 @@ class Replay:
         """[copy]: the first row whose history is still whole."""
         return np.maximum(self._cursors - self.length + 1 + self.depth, 0)
 
-    def _draw(self, count: int, first: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, count: int, first: np.ndarray, rng: np.random.Generator) -> tuple[Array, Array]:
         """Copies and places, uniformly from each copy's `first` row up to its cursor."""
         ends = np.cumsum(self._cursors - first)
-        picks = rng.integers(ends[-1], size=count)
-        copies = np.searchsorted(ends, picks, side="right")
-        return copies, self._cursors[copies] - (ends[copies] - picks)
+        ends, picks, cursors = self._placed((ends, rng.integers(ends[-1], size=count), self._cursors))
+        copies = library_of(ends).searchsorted(ends, picks, side="right")
+        return copies, cursors[copies] - (ends[copies] - picks)
 
-    def _inputs(self, copies: np.ndarray, places: np.ndarray) -> ActorInput:
+    def _inputs(self, copies: Array, places: Array) -> ActorInput:
         rows = self._rows
         now, last = rows.seen[self._index(copies, places)], self._index(copies, places - 1)
         # An agent that is there after a termination is a newcomer of the same name.
         continues = take(rows.seen.alive, last) > (take(rows.terminated, last) & now.alive)
         if self.has_turns and self.depth:
             return ActorInput.of(now, self._own_turns(copies, places, now.alive), continues)
-        past = self._index(copies[:, None], places[:, None] - 1 - np.arange(self.depth))  # [sample, depth]
+        past = self._index(copies[:, None], places[:, None] - 1 - self._range(self.depth))  # [sample, depth]
         history = History(rows.seen.leaves[: self._remembered], rows.actions, rows.rewards, rows.seen.alive)[past]
-        history.filled = np.logical_and.accumulate(
-            history.filled > (take(rows.terminated, past) & now.alive[:, None]), 1
-        )
+        history.filled = _unbroken(history.filled > (take(rows.terminated, past) & now.alive[:, None]))
         return ActorInput.of(now, history.map(lambda array: array.swapaxes(1, 2)), continues)
 
-    def _own_turns(self, copies: np.ndarray, places: np.ndarray, alive: np.ndarray) -> History:
+    def _own_turns(self, copies: Array, places: Array, alive: Array) -> History:
         """Each agent walks back by itself, past the rows in which it waited, and gathers what they paid."""
-        rows, agents, copies = self._rows, np.arange(alive.shape[1]), copies[:, None]
-        oldest = np.maximum(self._cursors[copies] - self.length + 1, 0)
-        at, there = places[:, None] + 0 * agents, np.ones_like(alive)  # [sample, agent]
-        turns = np.zeros((*at.shape, self.depth), np.int64)
-        filled, rewards = np.zeros(turns.shape, bool), rows.rewards[turns, agents[:, None]] * 0
+        rows, agents, copies, xp = self._rows, self._range(alive.shape[1]), copies[:, None], library_of(alive)
+        oldest = (self._placed(self._cursors)[copies] - self.length + 1).clip(0)
+        at, there = places[:, None] + 0 * agents, xp.ones_like(alive)  # [sample, agent]
+        turns = 0 * (at[..., None] + self._range(self.depth))
+        filled, rewards = turns > 0, as_type(turns, "float32")
         for entry in range(self.depth):
-            walking = there.copy()
-            while walking.any():
-                at = at - walking
+            walking = there | False
+            while walking.any():  # nobody knows how long a wait can be, so this alone reads back
+                at = at - 1 * walking
                 here = self._index(copies, at), agents
                 there &= ~walking | ((at >= oldest) & (rows.seen.alive[here] > (rows.terminated[here] & alive)))
                 walking &= there
-                rewards[..., entry][walking] += rows.rewards[here][walking]
+                rewards[..., entry] += xp.where(walking, rows.rewards[here], 0)
                 walking &= rows.seen.waiting[here]
             turns[..., entry], filled[..., entry] = self._index(copies, at), there
         own = turns, agents[:, None]
@@ -321,8 +328,21 @@ class Replay:
             tuple(leaf[own] for leaf in rows.seen.leaves[: self._remembered]), rows.actions[own], rewards, filled
         )
 
-    def _index(self, copies: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def _index(self, copies: Array, places: Array) -> Array:
         return copies * self.length + places % self.length
+
+    def _range(self, count: int) -> Array:
+        return np.arange(count) if self._device == CPU else torch.arange(count, device=self._device)
+
+
+def _first(flags: Array) -> Array:
+    """Of each row, the first that is true."""
+    return as_type(flags, "uint8").argmax(1)
+
+
+def _unbroken(flags: Array) -> Array:
+    """Along the second axis, true until the first that is not."""
+    return np.logical_and.accumulate(flags, 1) if isinstance(flags, np.ndarray) else (~flags).cumsum(1) == 0
 
 
 def _blank_rows(spec: EnvSpec, count: int) -> _Rows:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from marl.batches import Array, Batch
+from marl.batches import Array, Batch, in_numpy
 from marl.envs.observations import ObservationLayout
 from marl.nn import ActorInput, Noise
 from marl.nn.memory import State
@@ -34,7 +34,7 @@ class Trajectory(Batch):
 
     def sequences(self, length: int | None = None) -> np.ndarray:
         """[sequence, step]: each copy's rows, cut into runs of `length` or left whole, and filled up with PADDING."""
-        copies = np.array(self.copies.tolist())
+        copies = in_numpy(self.copies)
         rows = np.arange(len(copies))
         places = rows - np.searchsorted(copies, copies)  # within the copy
         steps = places if length is None else places % length
@@ -65,7 +65,7 @@ class Episodes(Batch):
 class Rollout:
     """A batch of experience. The four properties are what callbacks may rely on."""
 
-    trajectory: Trajectory  # in numpy, as it crosses between processes
+    trajectory: Trajectory  # in numpy, which can cross between processes, unless it was collected on a GPU
     next_inputs: ActorInput  # what followed an episode's end, a truncation or a fragment's end
     episodes: Episodes  # those that finished
     steps: int  # environment steps, repeats included
@@ -79,22 +79,22 @@ class Rollout:
     @property
     def observations(self) -> np.ndarray:
         """[decision, agent, feature], flat."""
-        return self.layout.flat(self.trajectory.inputs.leaves)
+        return self.layout.flat(in_numpy(self.trajectory.inputs.leaves))
 
     @property
     def actions(self) -> np.ndarray:
         """[decision, agent, action]: scaled to [-1, 1], then one-hot."""
-        return self.trajectory.actions
+        return in_numpy(self.trajectory.actions)
 
     @property
     def rewards(self) -> np.ndarray:
         """[decision, agent], raw."""
-        return self.trajectory.raw_rewards
+        return in_numpy(self.trajectory.raw_rewards)
 
     @property
     def alive(self) -> np.ndarray:
         """[decision, agent]: present, if only to wait for its turn."""
-        return self.trajectory.inputs.alive
+        return in_numpy(self.trajectory.inputs.alive)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollout"]) -> "Rollout":

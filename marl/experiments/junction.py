@@ -31,10 +31,11 @@ _PRESET = {
     "policy_lr": 4e-3,
     "critic_lr": 4e-3,
 }
+_ON_GPU = {"threads": 1, "copies": 1024}  # a batch is as large, and so shorter
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_preset("junction", __doc__, _PRESET, arguments)
+    return run_preset("junction", __doc__, _PRESET, arguments, _ON_GPU)
 
 
 if __name__ == "__main__":

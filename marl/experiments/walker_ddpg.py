@@ -44,10 +44,21 @@ _PRESET = {
     "reward_scale": 0.1,
     "gif_every": 10_000,
 }
+_ON_GPU = {
+    "workers": 0,
+    "copies": 4096,
+    "overlap": False,
+    "warmup": 30_000,
+    "update_every": 30_000,
+    "update_ratio": 1 / 1024,
+    "batch_size": 1024,
+    "replay_size": 1_000_000,
+    "gif_every": 50_000,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_preset("walker_ddpg", __doc__, _PRESET, arguments)
+    return run_preset("walker_ddpg", __doc__, _PRESET, arguments, _ON_GPU)
 
 
 if __name__ == "__main__":

@@ -41,10 +41,12 @@ _PRESET = {
     "reward_scale": 0.1,
     "gif_every": 6000,
 }
+# Playing thousands of episodes out would leave most copies waiting, and give few batches.
+_ON_GPU = {"workers": 0, "threads": 1, "copies": 8192, "rollout_steps": 120_000, "fragments": True, "gif_every": 50_000}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_preset("walker_ppo", __doc__, _PRESET, arguments)
+    return run_preset("walker_ppo", __doc__, _PRESET, arguments, _ON_GPU)
 
 
 if __name__ == "__main__":

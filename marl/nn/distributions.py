@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Beta
 from torch.nn import functional
 
+from marl.batches import as_tensors
 from marl.config.settings import PolicyConfig
 from marl.envs.actions import ActionLayout
 from marl.groups import AgentGroups, Stacked
@@ -19,6 +20,7 @@ from marl.negotiation.protocols import IMPOSSIBLE
 _NEARLY_UNIFORM = 1.0  # the least concentration at which a Beta starts
 _INSIDE = 1 - 1e-6  # on the very edge, a Beta density has no logarithm and a tanh no inverse
 _FLAT = 5.0  # much further out, a sample could not be recovered from its tanh, and ratios would explode
+_GAMMA_TRIES = 5  # each succeeds 19 times in 20, or more
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Gauss-Hermite quadrature over a standard Gaussian. It gives a squashed entropy to 0.02, up to a deviation of 1.
 _NODES = (-2.85697, -1.355626, 0.0, 1.355626, 2.85697)
@@ -88,9 +90,11 @@ class ActionHead(Stacked):
 
     def sample(self, commit: Tensor, masks: Tensor, rng: np.random.Generator) -> Tensor:
         """A draw from the policy's distribution, not yet clipped."""
-        if self.is_beta:
-            draws = rng.beta(*(shape.cpu().numpy() for shape in self._beta_shapes(self._centre(commit))))
-            values = like(commit, 2 * draws - 1)
+        if self.is_beta and commit.is_cpu:
+            values = like(commit, 2 * rng.beta(*(each.numpy() for each in self._beta_shapes(self._centre(commit)))) - 1)
+        elif self.is_beta:
+            first, second = (gamma_draws(each, rng) for each in self._beta_shapes(self._centre(commit)))
+            values = (first - second) / (first + second)
         else:
             mean = self._mean(commit)
             values = torch.addcmul(mean, like(commit, rng.standard_normal(mean.shape, np.float32)), self._spread())
@@ -190,7 +194,17 @@ class ActionHead(Stacked):
 
 def like(tensor: Tensor, array: np.ndarray) -> Tensor:
     """Random numbers come from numpy, so that a seed means the same on every device."""
-    return torch.from_numpy(array.astype(np.float32, copy=False)).to(tensor.device)
+    values = torch.from_numpy(array.astype(np.float32, copy=False))
+    return values if tensor.is_cpu else as_tensors(values, tensor.device)
+
+
+def gamma_draws(shapes: Tensor, rng: np.random.Generator) -> Tensor:
+    """For shapes of 1 or more, with nothing read back: Marsaglia and Tsang (2000), with a fixed number of tries."""
+    size, middle = (_GAMMA_TRIES, *shapes.shape), shapes - 1 / 3
+    normal, uniform = like(shapes, rng.standard_normal(size, np.float32)), like(shapes, rng.random(size, np.float32))
+    cubes = (1 + normal / (9 * middle).sqrt()) ** 3
+    accepted = uniform.log() < normal.square() / 2 + middle * (1 - cubes + cubes.log())  # never, with a NaN
+    return middle * cubes.where(accepted, 1).gather(0, accepted.byte().argmax(0, keepdim=True))[0]
 
 
 def _highest(scores: Tensor, masks: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from marl.batches import Array, Batch, as_tensors
+from marl.batches import Array, Batch
 from marl.config.settings import PolicyConfig
 from marl.envs.observations import choices_of
 from marl.envs.spec import EnvSpec
@@ -96,9 +96,9 @@ class Preprocessor(nn.Module):
     def update(self, inputs: ActorInput, rewards: Array | None = None) -> None:
         """Take these observations into the statistics, and any `rewards` [row, agent]."""
         if rewards is not None:
-            self.reward_scale.update(as_tensors(rewards, self.reward_scale.scale.device))
+            self.reward_scale.update(rewards)
         if self.normaliser is not None:
-            self.normaliser.update(*as_tensors((inputs.leaves[0], inputs.alive), self.normaliser.mean.device))
+            self.normaliser.update(inputs.leaves[0], inputs.alive)
             for normaliser, pictures in zip(self.pictures, inputs.leaves[1:], strict=True):
                 normaliser.update_from(pictures, inputs.alive)
 

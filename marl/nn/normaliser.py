@@ -1,6 +1,8 @@
 """Running statistics of observations, returns and rewards."""
 
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +13,18 @@ from marl.groups import AgentGroups
 
 LIMIT = 10.0  # on a normalised observation, in deviations
 MEASURED_ROWS, MEASURED_VALUES = 32, 2**20  # of a batch of pictures
+WITHOUT_FLOAT64 = ("mps",)  # types of device
 
 
-class Normaliser(nn.Module):
+class _Precise(nn.Module):
+    """Its running sums are in float64. On a device that has none they stay on the CPU, and a batch goes to them."""
+
+    def _apply(self, move: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        stays = move(torch.zeros(0)).device.type in WITHOUT_FLOAT64
+        return super()._apply(lambda part: part if stays and part.dtype == torch.float64 else move(part), recurse)
+
+
+class Normaliser(_Precise):
     """Statistics are kept per group: per agent, they would tell agents that share weights apart."""
 
     count: Tensor  # [group, 1]
@@ -43,14 +54,15 @@ class Normaliser(nn.Module):
         return values * self.scale + self.shift
 
     @torch.no_grad()
-    def update(self, values: Tensor, alive: Tensor, memory: float = math.inf) -> None:
+    def update(self, values: Array, alive: Array, memory: float = math.inf) -> None:
         """Take in [sample, agent, feature] where `alive` [sample, agent]. The past weighs up to `memory` of these."""
+        values, alive, group_of = as_tensors((values, alive, self.group_of), self.mean.device)
 
         def by_group(per_agent: Tensor) -> Tensor:
-            return self.mean.new_zeros(len(self.mean), per_agent.shape[1]).index_add_(0, self.group_of, per_agent)
+            return self.mean.new_zeros(len(self.mean), per_agent.shape[1]).index_add_(0, group_of, per_agent)
 
         offsets = (
-            values.to(torch.float64, copy=True).sub_(self.mean[self.group_of]).mul_(alive[..., None])
+            values.to(torch.float64, copy=True).sub_(self.mean[group_of]).mul_(alive[..., None])
         )  # from the old mean
         new = by_group(alive.sum(0, dtype=torch.float64)[:, None])
         self.count.copy_(self.count.minimum(memory * new).where(new > 0, self.count))
@@ -61,10 +73,10 @@ class Normaliser(nn.Module):
         self.variance.copy_(variance.where(total > 0, self.variance))
         self.mean += moved
         self.count.copy_(total)
-        self.shift.copy_(self.mean[self.group_of])
+        self.shift.copy_(self.mean[group_of].float())
         deviation = self.variance.sqrt()
         # A feature that has never moved is only centred: dividing by nearly zero would magnify rounding.
-        self.scale.copy_(deviation.where(deviation > 1e-7 * (1 + self.mean.abs()), 1)[self.group_of])
+        self.scale.copy_(deviation.where(deviation > 1e-7 * (1 + self.mean.abs()), 1)[group_of].float())
 
 
 class PictureNormaliser(Normaliser):
@@ -87,7 +99,7 @@ class PictureNormaliser(Normaliser):
         self.update(pixels.flatten(0, 1), alive.repeat_interleave(pixels.shape[1], 0))
 
 
-class RewardScale(nn.Module):
+class RewardScale(_Precise):
     """The root mean square of each team's rewards. Zeros are left out, or a rare reward would seem enormous."""
 
     count: Tensor  # [agent]: like the next two, the same throughout a team
@@ -103,13 +115,14 @@ class RewardScale(nn.Module):
         self.register_buffer("teammates", torch.eye(len(groups.teams)).double()[groups.team_of], persistent=False)
 
     @torch.no_grad()
-    def update(self, rewards: Tensor) -> None:
+    def update(self, rewards: Array) -> None:
         """[sample, agent]"""
+        rewards = as_tensors(rewards, self.count.device)
         totals = torch.stack([rewards.count_nonzero(0).double(), rewards.double().square().sum(0)])
         new, squares = totals @ self.teammates @ self.teammates.T
         self.count += new
         self.mean_square += (squares - new * self.mean_square) / self.count.clamp(min=1)
-        self.scale.copy_(self.mean_square.sqrt().where(self.count > 0, 1))
+        self.scale.copy_(self.mean_square.sqrt().where(self.count > 0, 1).float())
 
     def keep_only(self, agent: int, group: int) -> None:
         self.scale = self.scale[agent, None]

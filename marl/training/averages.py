@@ -1,6 +1,10 @@
 """Gathers the values behind the next row of metrics."""
 
 from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from marl.experience.rollout import Episodes
 from marl.groups import AgentGroups
@@ -21,9 +25,9 @@ class Averages(Stateful):
             self._sums[name] = self._sums.get(name, 0) + float(total)
             self._counts[name] = self._counts.get(name, 0) + float(count)
 
-    def add_each(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self.add(name, value)
+    def add_to_total(self, name: str, more: float) -> None:
+        if name in self._sums:
+            self._sums[name] += more
 
     def add_episodes(self, prefix: str, episodes: Episodes, groups: AgentGroups, env: str | None) -> None:
         """The mean, each team's, each agent's own, and the mean again under the environment's name, if given."""
@@ -41,3 +45,21 @@ class Averages(Stateful):
         self._sums.clear()
         self._counts.clear()
         return means
+
+
+class Unread:
+    """The metrics of a batch's updates. Those on a GPU are read together, since each reading waits for it."""
+
+    def __init__(self) -> None:
+        self._values: list[tuple[str, Any]] = []
+
+    def add(self, metrics: Mapping[str, float | Tensor]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):  # the next update may overwrite it
+                value = value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
+            self._values.append((name, value))
+
+    def read(self) -> list[tuple[str, float]]:
+        tensors = [value for _, value in self._values if isinstance(value, Tensor)]
+        numbers = iter(torch.stack(tensors).cpu().tolist() if tensors else [])
+        return [(name, next(numbers) if isinstance(value, Tensor) else value) for name, value in self._values]

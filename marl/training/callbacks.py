@@ -109,9 +109,9 @@ class Recording(Callback):
         self._compares_pay = training.config.reward_sharing < 1
 
     def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
-        episodes, labels, rows = rollout.episodes, training.env_labels, len(rollout.alive)
+        episodes, labels, rows = rollout.episodes, training.env_labels, len(rollout.trajectory.copies)
         most = min(SAMPLE_ROWS, rows_in_a_piece(training.actor.spec))
-        self._sample = rollout.trajectory[np.arange(0, rows, -(-rows // most))]
+        self._sample = rollout.trajectory[np.arange(0, rows, -(-rows // most))].numpy()
         if self._compares_pay and (notice := unequal_teammates(training.actor.groups, rollout.trajectory)):
             training.console.notice(notice)
             self._compares_pay = False
@@ -286,7 +286,7 @@ class ObservationSample(Stateful, Callback):
         numbers, size = self._seen + np.arange(len(rollout.alive)), len(self._alive)
         places = np.where(numbers < size, numbers, self._rng.integers(numbers + 1))
         kept = places < size
-        seen = rollout.trajectory.inputs[kept]
+        seen = rollout.trajectory.inputs[np.flatnonzero(kept)].numpy()
         self._observations[places[kept]], self._alive[places[kept]] = rollout.layout.flat(seen.leaves), seen.alive
         self._seen += len(numbers)
 

@@ -20,6 +20,7 @@ from marl.experience.exploration import Exploration
 from marl.integrations.machin.ddpg import MachinDDPG
 from marl.integrations.machin.ppo import MachinPPO
 from marl.runs.migrations import lacking_in
+from marl.training.hardware import choose_device, collects_there
 
 ATTENDED = 8  # steps of history under --memory attention, unless the user says
 ADJUSTABLE = frozenset({"replay_size", "batch_size", "update_every", "rollout_steps", "fragments"})
@@ -82,6 +83,14 @@ def build_config(
         config = _for_machin(config, _machins(kind).fixed, chosen, tell)
     _check_learnable(config, algorithm_of(config))
     return dataclasses.replace(config, adjustable=ADJUSTABLE.difference(values))
+
+
+def for_device(preset: Mapping[str, Any], on_gpu: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The preset that suits where `given` will have it collect."""
+    if not on_gpu or (device := users_settings(given).get("device", "cpu")) == "cpu":
+        return preset
+    config = build_config(given, many := {**preset, **on_gpu}, tell=lambda notice: None)
+    return many if collects_there(config, choose_device(device)) else preset
 
 
 def saved_config(folder: Path) -> Config:

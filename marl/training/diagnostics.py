@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from marl.batches import as_tensors
+from marl.batches import as_tensors, in_numpy
 from marl.experience.rollout import Trajectory
 from marl.groups import AgentGroups
 from marl.nn.actor import Actor
@@ -39,8 +39,9 @@ def describe_actions(
 
 def unequal_teammates(groups: AgentGroups, trajectory: Trajectory) -> str | None:
     """A notice, if two who are there together are paid differently."""
+    paid, alive = in_numpy((trajectory.raw_rewards, trajectory.inputs.alive))
     for seats in groups.teams.values():
-        rewards = np.ma.masked_array(trajectory.raw_rewards[:, seats], ~trajectory.inputs.alive[:, seats])
+        rewards = np.ma.masked_array(paid[:, seats], ~alive[:, seats])
         if len(rows := np.flatnonzero((rewards.ptp(1) > 1e-6 * abs(rewards).max(1)).filled(False))):
             first, second = (
                 groups.agents[seats[seat]] for seat in (rewards[rows[0]].argmax(), rewards[rows[0]].argmin())

@@ -3,19 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+import torch
+
 from marl.config.files import inexact_arguments
 from marl.config.layers import flag
 from marl.config.settings import Config
 from marl.envs.builtins import STOCK
 from marl.envs.joint import COULD_BE_SEVERAL
-from marl.envs.registry import stock_is_missing
+from marl.envs.registry import is_batched, stock_is_missing
 from marl.envs.spec import EnvSpec
 from marl.experience.pool import count_copies
 from marl.groups import SWARM, teams_of
 from marl.negotiation.topology import settle
 from marl.training.configuring import FIELDS, find_algorithm
+from marl.training.hardware import MANY_COPIES
 
 ON_THE_SIMULATOR = "Box2D is not installed, so scores and GIFs are the simulator's, not the stock environment's."
+UNUSED_GPU = "This machine has a GPU, which this run does not use. To use it, add --device cuda."
 PRESETS = "For settings that learn it in minutes, run python -m marl.experiments.walker_ddpg, or walker_ppo."
 
 
@@ -24,6 +28,7 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
         yield COULD_BE_SEVERAL
     if not config.eval_env and any(map(stock_is_missing, config.env)):
         yield ON_THE_SIMULATOR
+    yield from _idle_gpu(config)
     yield from _faster_twins(config)
     yield from _idle(config, spec)
     if (
@@ -46,6 +51,15 @@ def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
     weights = config.observation_bonus if isinstance(config.observation_bonus, Mapping) else {}
     if lacking := [entry for entry in weights if int(entry) >= spec.observation_size]:
         yield f"--observation-bonus gets nothing from entry {', '.join(lacking)}: an observation is shorter than that."
+
+
+def _idle_gpu(config: Config) -> Iterator[str]:
+    if not torch.cuda.is_available():
+        return
+    if config.device == "cpu":
+        yield UNUSED_GPU
+    elif any(map(is_batched, config.env)) and (config.workers or config.copies < MANY_COPIES):
+        yield f"The GPU only learns. With --workers 0 and --copies {MANY_COPIES} or more, it steps the environment too."
 
 
 def _faster_twins(config: Config) -> Iterator[str]:

@@ -48,7 +48,7 @@ from marl.training.console import Console
 from marl.training.environments import common_spec, require_room_to_evaluate, warm_up_normaliser
 from marl.training.fitting import fitted
 from marl.training.gifs import Gifs, keep_gifs
-from marl.training.hardware import choose_device, using_threads
+from marl.training.hardware import choose_device, collects_there, using_threads
 from marl.training.notices import notices
 from marl.training.sizing import require_memory
 from marl.training.sparring import Sparring
@@ -154,7 +154,7 @@ def _assembled(
         sparring = Sparring(actor, config, opponents)  # before any target network is copied
         algorithm = kind(actor, config)
         warn_of_unrepeatable([actor, *algorithm.networks.values()])
-        with contextlib.closing(_pool(spec, config, opponents)) as pool:
+        with contextlib.closing(_pool(spec, config, opponents, device)) as pool:
             if rehearsed is None:
                 require_room_to_evaluate(spec, config)
             training = Training(config, actor, algorithm, pool, Console(config.quiet), sparring)
@@ -162,13 +162,16 @@ def _assembled(
             yield training
 
 
-def _pool(spec: EnvSpec, config: Config, opponents: Sequence[Opponent]) -> Pool:
+def _pool(spec: EnvSpec, config: Config, opponents: Sequence[Opponent], device: torch.device) -> Pool:
     explore = functools.partial(exploration_of, config)
     if config.cluster is not None:
         from marl.integrations.ray.pool import RayPool
 
         return RayPool(spec, config, explore, config.cluster, opponents)
-    return (ProcessPool if config.workers else LocalPool)(spec, config, explore, opponents)
+    if config.workers:
+        return ProcessPool(spec, config, explore, opponents)
+    there = collects_there(config, device) and all(opponent.is_heard for opponent in opponents)
+    return LocalPool(spec, config, explore, opponents, device=device if there else None)
 
 
 def _logs(training: Training) -> Logs:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from marl.algorithms import Algorithm
 from marl.budget import Budget, Clock, Interval
@@ -20,7 +19,7 @@ from marl.errors import UsageError
 from marl.experience.pool import Pool
 from marl.experience.rollout import Episodes
 from marl.nn.actor import Actor
-from marl.training.averages import Averages
+from marl.training.averages import Averages, Unread
 from marl.training.batching import Batching
 from marl.training.callbacks import Callback, Episode
 from marl.training.console import Console
@@ -166,19 +165,26 @@ class Training:
             self.actor.spec = self.evaluator.actor.spec = dataclasses.replace(self.actor.spec, has_turns=True)
 
     def _learn(self, means: Averages) -> None:
-        updates = self.algorithm.updates(self.budget)
-        while self.budget.seconds_left > 0:
+        updates, unread = self.algorithm.updates(self.budget), Unread()
+        try:
+            while self.budget.seconds_left > 0:
+                with self.interrupts.held(), self.clock.timing("update"):
+                    self.sparring.hold()
+                    metrics = next(updates, StopIteration)
+                if metrics is StopIteration:
+                    return
+                if not isinstance(metrics, Mapping):
+                    raise UsageError(f"An update's metrics must be a dict of numbers, not {metrics!r}.")
+                unread.add(metrics)
+                self.log("time/update_ms", 1000 * self.clock.last)
+        finally:
             with self.interrupts.held(), self.clock.timing("update"):
-                self.sparring.hold()
-                metrics = next(updates, StopIteration)
-            if metrics is StopIteration:
-                return
-            if not isinstance(metrics, Mapping):
-                raise UsageError(f"An update's metrics must be a dict of numbers, not {metrics!r}.")
-            numbers = {name: each.item() if isinstance(each, Tensor) else each for name, each in metrics.items()}
-            means.add_each(numbers)
-            for name, value in {**numbers, "time/update_ms": 1000 * self.clock.last}.items():
-                self.log(name, value)
+                self.algorithm.require_finite()
+                for name, value in unread.read():
+                    means.add(name, value)
+                    self.log(name, value)
+            if self.actor.device.type != "cpu":  # the updates were only queued until now
+                self.averages.add_to_total("time/update_ms", 1000 * self.clock.last)
 
     def _finish(self) -> None:
         with self.interrupts.held():

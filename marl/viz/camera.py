@@ -1,7 +1,6 @@
 """Films chosen episodes, with the negotiation under each frame."""
 
 import functools
-import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -93,7 +92,7 @@ class Camera:
         self._draws_later = env.draws_poses and not filming.traces
         self.rolling: dict[int, Clip | Footage] = {}  # by copy
         self._heard: dict[int, Any] = {}  # of the decision in force
-        self.seconds = 0.0  # that filming has taken
+        self._seconds = 0.0
 
     def start(self, copies: np.ndarray, started: int) -> None:
         """`started` episodes began before these."""
@@ -111,15 +110,15 @@ class Camera:
         start, copies = time.perf_counter(), list(self.rolling)
 
         def of(rows: Any) -> tuple[ActorInput, State, Noise]:
-            return map_arrays(operator.itemgetter(rows), (inputs, state, noise))
+            return map_arrays(lambda part: part[rows].cpu(), (inputs, state, noise))
 
         if at_random:
             self._heard |= dict.fromkeys(copies, WARMUP)
         elif self._draws_later:
-            self._heard |= zip(copies, overhear(self._actor, *of(copies)), strict=True)
+            self._heard |= zip(copies, overhear(self._actor, *of(np.array(copies))), strict=True)
         else:
             self._heard |= {copy: trace(self._actor, *of(slice(copy, copy + 1))) for copy in copies}
-        self.seconds += time.perf_counter() - start
+        self._seconds += time.perf_counter() - start
 
     def shoot(self, copy: int, score: float) -> None:
         start, film, heard = time.perf_counter(), self.rolling[copy], self._heard[copy]
@@ -127,7 +126,12 @@ class Camera:
             film.add(self._env.pose(copy) if film.wants_frame else None, score, heard)
         else:
             self._draw(film, copy, score, heard)
-        self.seconds += time.perf_counter() - start
+        self._seconds += time.perf_counter() - start
+
+    def take_seconds(self) -> float:
+        """That filming has taken since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
 
     def _draw(self, clip: Clip, copy: int, score: float, heard: Any) -> None:
         if self._filming.traces and clip.length:
