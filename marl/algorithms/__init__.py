@@ -9,8 +9,8 @@ from marl.algorithms.qmix import QMIX
 from marl.algorithms.returns import generalised_advantages, n_step_targets
 from marl.algorithms.sac import MASAC, SAC
 from marl.experience.exploration import Exploration
-from marl.experience.replay import Transitions
 from marl.experience.rollout import Trajectory
+from marl.experience.transitions import Transitions
 
 __all__ = [
     "DDPG",

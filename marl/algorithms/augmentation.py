@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from marl.batches import Array, as_tensors
-from marl.experience.replay import Transitions
+from marl.experience.transitions import Transitions
 from marl.nn import ActorInput
 
 

@@ -18,7 +18,7 @@ from marl.algorithms.pieces import mean_over, rows_in_a_piece
 from marl.algorithms.returns import shape_rewards, shaping_share
 from marl.algorithms.sending import cost_share, send_log_probs, talk_cost_loss
 from marl.algorithms.soap import Soap
-from marl.batches import as_tensors, leaves_of, map_arrays
+from marl.batches import as_tensors, map_arrays
 from marl.budget import Budget
 from marl.capture import capture
 from marl.config.options import POSITIVE, SWITCH, count, one_of, option
@@ -27,8 +27,9 @@ from marl.errors import UsageError
 from marl.experience.collector import CollectRequest
 from marl.experience.exploration import Exploration, Sampling
 from marl.experience.pool import count_copies
-from marl.experience.replay import BurnIn, Replay, Transitions
+from marl.experience.replay import Replay
 from marl.experience.rollout import Rollout, Trajectory
+from marl.experience.transitions import BurnIn, Transitions
 from marl.groups import TeamMean
 from marl.nn import Actor, ActorInput, Noise
 from marl.nn.encoders import Features
@@ -85,6 +86,7 @@ class Algorithm(ABC):
         self.actor, self.config, self.settings = actor, config, self.settings_in(config)
         self.rng = np.random.default_rng(derive_seed(config.seed, Purpose.LEARNING))
         self.counts = {"updates": 0}  # each is logged
+        self._optimisers: list[Optimiser] = []
         # These follow the budget. As a tensor, the shaping can change under a capture.
         self._shaping, self._progress = torch.ones((), device=actor.device), 0.0
         self._piece, self._on_cpu = rows_in_a_piece(actor.spec), actor.device.type == "cpu"
@@ -162,13 +164,17 @@ class Algorithm(ABC):
     def optimiser_for(self, name: str, module: nn.Module) -> Optimiser:
         """As --optimiser and --max-grad-norm have it. `name` is for errors."""
         kind = Soap if self.config.optimiser == "soap" else Optimiser
-        return kind(name, module, self.actor.groups, self.config.max_grad_norm)
+        return self._checked_later(kind(name, module, self.actor.groups, self.config.max_grad_norm))
+
+    def _checked_later(self, optimiser: Optimiser) -> Optimiser:
+        optimiser.is_checked_later = True
+        self._optimisers.append(optimiser)
+        return optimiser
 
     def require_finite(self) -> None:
-        """Off the CPU, an optimiser only notes a NaN as it steps."""
-        for part in leaves_of(list(vars(self).values())):
-            if isinstance(part, Optimiser):
-                part.require_finite()
+        """Off the CPU, its optimisers only note a NaN as they step."""
+        for optimiser in self._optimisers:
+            optimiser.require_finite()
 
     def _at_once(self, rows_on_cpu: int) -> int:
         return min(rows_on_cpu * (1 if self._on_cpu else DEVICE_FACTOR), self._piece)

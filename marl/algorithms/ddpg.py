@@ -90,8 +90,9 @@ class ActionNoise(Exploration):
         return self.head.noisy(commits, masks, like(commits, self._noise * self._deviations), self._epsilon, self.rng)
 
     def reset(self, copies: Tensor) -> None:
-        if copies.is_cpu:  # elsewhere it runs on into the next episode, which is as good a draw
-            self._noise[copies.numpy()] = self.rng.standard_normal((int(copies.sum()), *self._noise.shape[1:]))
+        # A GPU is not asked. Once drawn, the noise there runs on into the next episode, which is as good a draw.
+        which = copies.numpy() if copies.is_cpu else ~self._noise.any((1, 2))
+        self._noise[which] = self.rng.standard_normal((np.count_nonzero(which), *self._noise.shape[1:]))
 
 
 def target_noise(actor: Actor, samples: int, rng: np.random.Generator, deviation: float) -> LossNoise:

@@ -46,6 +46,7 @@ class Optimiser(Stateful):
     """
 
     saved: tuple[str, ...] = ("exp_avg", "exp_avg_sq", "steps")
+    is_checked_later = False  # its owner calls `require_finite`, so that off the CPU a step need not wait
     _square_decay = 0.999
 
     def __init__(self, name: str, module: nn.Module, groups: AgentGroups, max_grad_norm: float | None) -> None:
@@ -81,9 +82,9 @@ class Optimiser(Stateful):
         return torch.cat([part.reshape(-1) for part in parts])
 
     def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> float | Tensor:
-        """A NaN never reaches the weights. On the CPU it raises at once, and elsewhere in `require_finite`."""
+        """A NaN raises, and never reaches the weights."""
         if not gradient.is_cpu:
-            return self._queue(torch.as_tensor(loss).detach(), gradient, learning_rate)
+            return self._queue(torch.as_tensor(loss).detach().reshape(()).to(gradient), gradient, learning_rate)
         value, length = loss.item() if isinstance(loss, Tensor) else loss, gradient.dot(gradient).item() ** 0.5
         self._require_finite(value, length)
         if self._limit is not None and length > self._limit:
@@ -111,6 +112,8 @@ class Optimiser(Stateful):
         self.weights.get()
         self._queued = self._queued or capture(self._step_unseen, gradient.device, changes=self._changing())
         (self._queued if self._is_routine else self._step_unseen)(loss, gradient)
+        if not self.is_checked_later:
+            self.require_finite()
         return loss
 
     @property

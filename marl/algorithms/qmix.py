@@ -22,7 +22,7 @@ from marl.config.options import FRACTION, UP_TO_ONE, option
 from marl.config.settings import Config
 from marl.errors import UsageError
 from marl.experience.exploration import Exploration
-from marl.experience.replay import Transitions
+from marl.experience.transitions import Transitions
 from marl.groups import GroupLinear
 from marl.negotiation.exchange import CERTAIN
 from marl.nn import Actor, Noise

@@ -56,7 +56,7 @@ class SAC(ActorCritic):
             )
         super().__init__(actor, config)
         self.temperature = Temperature(actor.groups, self.settings.initial_temperature).to(actor.device)
-        self.temperature_optimiser = Optimiser("temperature", self.temperature, actor.groups, None)
+        self.temperature_optimiser = self._checked_later(Optimiser("temperature", self.temperature, actor.groups, None))
         self._judges, self._temperature_pass = self.critics, self.captured(self._temperature_gradient)
 
     def temperature_loss(self, entropies: Tensor, features: Features) -> Tensor:

@@ -12,6 +12,7 @@ from marl.errors import in_one_line, say
 
 # Kernels round differently, and a ReLU or an argmax on its edge can fall either way. A wrong replay is far further out.
 _RELATIVE, _ABSOLUTE = 0.02, 1e-3
+_COUNTED = 2**31  # a larger whole number is random bits, which are right or wrong
 COMPILED_AFTER = 500  # plays of a tape; compiling it takes about as long as it would have saved in those
 GRAPHED = ("cuda",)  # types of device
 
@@ -114,6 +115,8 @@ class Captured:
 def _agree(replayed: Any, eager: Any) -> bool:
     if type(eager) in PLAIN:
         return replayed == eager
+    if eager.dtype == torch.int64 and eager.numel() and eager.abs().max() > _COUNTED:
+        return replayed.equal(eager)
     finite = eager.isfinite()
     replayed, eager = replayed[finite].float(), eager.detach()[finite].float()
     return bool((replayed - eager).norm() <= _RELATIVE * eager.norm() + _ABSOLUTE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         # Other threads, such as one that writes logs, may go on calling CUDA.
         recording = torch.cuda.graph(self._graph, stream=side_stream(device), capture_error_mode="thread_local")
-        with _aside(device), recording:
+        with _without_collecting(), _aside(device), recording:
             self._outputs = map_arrays(Tensor.detach, function(*inputs))
 
     def play(self, leaves: list[Any]) -> Any:
@@ -35,6 +36,18 @@ def warmed_up(work: Callable[[], Any], device: torch.device) -> Any:
     """Do it on the stream that will record it, for which cuBLAS then has its memory."""
     with _aside(device):
         return work()
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """To destroy an old graph would spoil the one that is being recorded."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,8 @@ class DeviceCollector(Stateful):
         self, env: DeviceEnv, exploration: Exploration, first_copy: int, bonus: Bonus | None, watcher: Watcher | None
     ) -> None:
         self.env, self.exploration, self._bonus, self._watcher = env, exploration, bonus, watcher
-        actor, device, exploration.looks_for_nan = exploration.actor, exploration.actor.device, False
+        actor, device = exploration.actor, exploration.actor.device
+        exploration.looks_for_nan = False
         self._step, self._repeat = ActorStep(actor), actor.config.action_repeat
         self._copies = torch.arange(env.copies, device=device) + first_copy
         # A graph reads and writes all of these, so they change only in place.
@@ -69,18 +70,9 @@ class DeviceCollector(Stateful):
         self.statistics, self._playing = Tally(self._inputs.alive), torch.ones_like(self._copies, dtype=torch.bool)
         self._taken, self._wanted = (self._copies.new_zeros(()) for _ in range(2))
         self._finite = self._playing.new_ones(2)  # all that the policy has given, and all that the environment has
-        changes = (
-            self._inputs,
-            self._state,
-            self.statistics.running,
-            self._playing,
-            self._taken,
-            self._finite,
-            env.state,
-        )
-        self._carry_out = capture(
-            self._follow, device, changes=[each for each in leaves_of(changes) if each is not None]
-        )
+        own = [self._inputs, self._state, self.statistics.running, self._playing, self._taken, self._finite]
+        changes = [each for each in leaves_of([*own, env.state]) if each is not None]
+        self._carry_out = capture(self._follow, device, changes=changes)
         self._restart(self._inputs, self._playing)
         exploration.reset(self._playing)
         if watcher is not None:
@@ -89,7 +81,9 @@ class DeviceCollector(Stateful):
     @torch.no_grad()
     def collect(self, request: CollectRequest) -> Rollout:
         self.exploration.progress, start = request.progress, time.monotonic()
-        self._playing.fill_(True), self._taken.zero_(), self._wanted.fill_(request.steps)
+        self._playing.fill_(True)
+        self._taken.zero_()
+        self._wanted.fill_(request.steps)
         recorder, episodes, taken, made = Recorder(self._step, self._copies, self._bonus), [], 0, 0
         while True:
             at_random = taken < request.random_steps

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -80,6 +81,7 @@ class LocalPool:
         self._actor, self._explore, self._opponents = Actor(spec, config), explore, opponents
         self._actors = [self._actor] + ([] if device is None else [copy.deepcopy(self._actor).to(device)])
         self._device, self._envs = device, ExitStack()
+        self._collectors: list[Collector | DeviceCollector] = []
         self._open({})
 
     def collect(
@@ -95,6 +97,9 @@ class LocalPool:
 
     def restart(self, changes: Mapping[str, Any], key: int) -> None:
         self._envs.close()
+        if self._device is not None:  # each old collector is a cycle, which holds its graphs and their memory
+            self._collectors.clear()
+            gc.collect()
         self._open(changes, key)
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,7 +118,7 @@ class LocalPool:
         filming = Filming(every, first=every * worker // self._workers, strip=config.gif_strip)
         places = np.linspace(0, 1, total)[worker :: self._workers] if total > 1 else np.array([0.5])
         bonus = None if config.observation_bonus is None else Bonus(config.observation_bonus, actor.spec)
-        self._collectors: list[Collector | DeviceCollector] = []
+        self._collectors = []
         with ExitStack() as stack:
             for index, (source, kwargs) in enumerate(config.environments):
                 seed = derive_seed(config.seed, Purpose.COPIES, index, worker, *keys)

@@ -1,7 +1,8 @@
 """Preallocated replay that stores each observation once, and rebuilds histories when it samples."""
 
+import contextlib
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from marl.batches import Array, Batch, as_tensors, as_type, in_numpy, leaves_of,
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError, say
 from marl.experience.rollout import Rollout
+from marl.experience.transitions import BurnIn, Transitions
 from marl.limits import free_memory
 from marl.nn.inputs import ActorInput, History
 from marl.state import restored, state_of
@@ -19,50 +21,6 @@ Rows = TypeVar("Rows")
 CPU = torch.device("cpu")
 MOST_DRAWS = 200  # a sample that is still empty then adds nothing to a loss
 DRAWS_ON_A_DEVICE = 12  # all made at once, for every sample
-
-
-@dataclass
-class BurnIn(Batch):
-    """What comes with transitions that are the steps of `sequences` sequences, laid out as marl.nn.memory has it."""
-
-    sequences: int
-    inputs: ActorInput  # the steps before each sequence, which only warm a state up
-    last_rows: Array  # [sample]: the sample that its next input follows
-
-
-@dataclass
-class Transitions(Batch):
-    inputs: ActorInput
-    actions: Array  # [sample, agent, action]
-    rewards: Array  # [sample, n_step, agent]
-    bonuses: Array  # [sample, n_step, agent]
-    acted: Array  # [sample, n_step, agent]: the agent took that step, and the sample reaches that far
-    counted: Array  # [sample, n_step, agent]: and the agent has been there since the first
-    next_inputs: ActorInput  # after the last step that the sample reaches
-    bootstraps: Array  # [sample, agent]: the agent has a future there, real or cut off by a time limit
-    truncated: Array  # [sample, agent]: cut off
-    burn_in: BurnIn | None = None
-
-    @property
-    def alive(self) -> Array:
-        return self.inputs.alive
-
-    def pieces(self, most: int) -> list["Transitions"]:
-        """Of about equal sizes, and no more than `most` rows unless one sequence has more."""
-        rows, burn_in = len(self.actions), self.burn_in
-        sequences = rows if burn_in is None else burn_in.sequences
-        count = -(-sequences // max(1, most // (rows // sequences)))
-        if count == 1:
-            return [self]
-        pieces = []
-        for own in np.array_split(np.arange(sequences), count):
-            picked = np.arange(rows).reshape(-1, sequences)[:, own].ravel()
-            pieces.append(replace(self, burn_in=None)[picked])
-            if burn_in is not None:
-                before = np.arange(len(burn_in.inputs.alive)).reshape(-1, sequences)[:, own].ravel()
-                steps, columns = burn_in.last_rows[picked] // sequences, burn_in.last_rows[picked] % sequences
-                pieces[-1].burn_in = BurnIn(len(own), burn_in.inputs[before], steps * len(own) + columns - int(own[0]))
-        return pieces
 
 
 @dataclass
@@ -110,7 +68,7 @@ class Replay:
             advice = f"Lower --replay-size to {int(rows * free / self._bytes_for(self.length) / 2):,} or so."
             raise UsageError(f"{needs}, and {free / 2**30:.1f} GiB is free. {advice}")
         try:
-            self._rows = self._placed(_blank_rows(spec, rows))
+            self._rows = self._allocated(self.length)
         except torch.OutOfMemoryError:
             raise UsageError(f"{needs}, more than {device} has free. Lower --replay-size.") from None
 
@@ -188,18 +146,24 @@ class Replay:
         needed = cursor + self.depth + 2
         if self.length < min(needed, self._longest):
             length = min(max(needed, self.length * 3 // 2), self._longest)
-            if self._bytes_for(length) <= free_memory():
-                self._resize(length)
-            else:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if self._bytes_for(length) <= free_memory():
+                    self._resize(length)
+            if self.length < length:
                 say(f"Memory is short, so replay stays at {self.length * len(self._cursors):,} steps.")
                 self._longest = self.length
 
     def _resize(self, length: int) -> None:
         """Only before any row has been overwritten."""
         if length != self.length:
-            old, self.length = self._in_use(), length
-            self._rows = self._placed(_blank_rows(self._spec, length * len(self._cursors)))
+            old, self._rows, self.length = self._in_use(), self._allocated(length), length
             self._in_use()[:] = old
+
+    def _allocated(self, length: int) -> _Rows:
+        count = length * len(self._cursors)
+        if self._device == CPU:
+            return _blank_rows(self._spec, count)
+        return self._placed(_blank_rows(self._spec, 1)).map(lambda row: row.new_zeros(count, *row.shape[1:]))
 
     def _bytes_for(self, length: int) -> int:
         return length * len(self._cursors) * _bytes(_blank_rows(self._spec, 1))

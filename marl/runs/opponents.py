@@ -114,7 +114,7 @@ def seat_opponents(actor: Actor, opponents: Iterable[Opponent]) -> list[tuple[Ac
             continue
         theirs = opponent.actor_beside(actor)
         if opponent.is_heard:
-            transplants.append((theirs, {seat: seat for seat in seats}))
+            transplants.append((theirs.to(actor.device), {seat: seat for seat in seats}))
             _take_in(actor, *transplants[-1], opponent)
     if len(taken) == len(actor.spec.agents):
         raise UsageError("--opponent takes every team, so none is left for the run itself. See --teams.")

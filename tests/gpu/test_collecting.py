@@ -2,6 +2,7 @@
 
 import functools
 import io
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -100,6 +101,13 @@ def test_a_batch_reads_back_as_often_however_long_it_is(standin):
         pool.collect(rig.actor.weights(), CollectRequest(steps, False))
         readings.append(standin.readings - before)
     assert readings[1] == readings[2]
+
+
+def test_a_restart_frees_the_old_collector_and_noise_starts_at_its_full_deviation(gpu):
+    pool = on_both(gpu, GAME, algo="ddpg", noise="ou", copies=200)[1]
+    old = weakref.ref(pool._collectors[0])
+    pool.restart({}, 1)
+    assert old() is None and pool._collectors[0].exploration._noise.std() == pytest.approx(1, abs=0.1)
 
 
 def pixels(film):

@@ -1,5 +1,7 @@
 """`capture` on a GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -71,6 +73,19 @@ def test_a_number_that_a_graph_took_for_a_constant_is_caught_on_the_next_call(gp
         factors.append(factor)
         assert graphed(torch.ones(1)).item() == factor
     assert "gives another result" in capsys.readouterr().err
+
+
+def test_a_random_stream_that_a_replay_leaves_behind_is_caught(standin, monkeypatch, capsys):
+    monkeypatch.setattr(Graph, "replay", lambda graph: None)
+    counters = torch.full((9,), 2**62, device=standin.device)
+    capture(lambda: counters.add_(1) is None, standin.device, changes=[counters])()
+    assert counters.cpu().tolist() == [2**62 + 1] * 9 and "gives another result" in capsys.readouterr().err
+
+
+def test_no_garbage_is_collected_while_a_graph_is_recorded(gpu):
+    collecting = []
+    capture(lambda values: collecting.append(gc.isenabled()) or values + 1, gpu.device)(torch.ones(1))
+    assert collecting == [True, False] and gc.isenabled()
 
 
 def test_arrays_go_to_cuda_from_pinned_memory_and_nobody_waits(monkeypatch):

@@ -137,15 +137,18 @@ def test_a_device_without_float64_learns_the_same(train, standin, same_draws, mo
 def test_a_nan_never_reaches_the_weights_and_is_reported_later(gpu, bad):
     team = make_team().to(gpu.device)
     optimiser = Optimiser("policy", team.network, team.groups, 1.0)
+    optimiser.is_checked_later = True
     for step in range(5):
         values = {"loss": 1.0, "gradient": 0.1} | ({bad: np.nan} if step == 3 else {})
-        loss = optimiser.exp_avg.new_full((), values["loss"])
+        loss = optimiser.exp_avg.new_full((1,), values["loss"])
         optimiser.step(loss, torch.full_like(optimiser.exp_avg, values["gradient"]), 0.01)
         if step < 3:
             optimiser.require_finite()
     assert optimiser.weights.get().isfinite().all()
     with pytest.raises(marl.RunError, match=f"The policy {bad}.* is nan"):
         optimiser.require_finite()
+    with pytest.raises(marl.RunError, match="loss is nan"):  # nobody would look later at one that a user made
+        Optimiser("policy", team.network, team.groups, None).step(np.nan, optimiser.exp_avg.clone(), 0.01)
 
 
 def test_a_run_stops_at_the_end_of_the_batch_that_had_a_nan(train, gpu, monkeypatch):
@@ -178,6 +181,20 @@ def test_replay_there_gives_the_samples_that_it_gives_here(gpu, same_draws, env,
             samples.append(leaves_of(in_numpy((replay.sample(40, rng), replay.sample_sequences(9, 3, 2, rng)))))
         for here, there in zip(*samples, strict=True):
             np.testing.assert_array_equal(here, there)
+
+
+def test_replay_stops_growing_when_the_device_is_full_and_keeps_its_rows(standin, monkeypatch, capsys):
+    rig = Rig(GAME, algo="ddpg", copies=2)
+    replay = Replay(rig.spec, 1000, 2, 1, 1, standin.device, expected=10)
+    length = replay.length
+
+    def full(length):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(replay, "_allocated", full)
+    replay.add(rig.collect(60, whole_episodes=False))
+    assert replay.length == length and "Memory is short" in capsys.readouterr().err
+    assert replay.sample(8, np.random.default_rng(0)).alive.all()
 
 
 def test_samples_drawn_at_once_are_uniform_over_the_rows_in_which_somebody_acts():

@@ -5,6 +5,7 @@ import functools
 import importlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,17 +25,12 @@ class CudaEngine:
         self.task, self._chosen, self._sizes = host.task, chosen, (host.normals, host.observed)
         count, placed = len(chosen), functools.partial(torch.asarray, device=chosen.device, copy=True)
         self._kernel = _loaded(host.task.walkers, chosen.device)
-        self.table, self.ground, self.counters = (
-            placed(host.table),
-            placed(host.ground),
-            placed(host.counters.view("i8")),
-        )
-        world = placed(blueprint.new_world(host.task, host.task.walkers, 1).view("f4"))
+        self.table, self.ground = placed(host.table), placed(host.ground)
+        self.counters = placed(host.counters.view(np.int64))
+        world = placed(blueprint.new_world(host.task, host.task.walkers, 1).view(np.float32))
         self.memory = world[:, None].repeat(-(-count // WARP), 1, WARP)  # [warp, cell, thread]
-        self._everyone, self._constants = (
-            torch.arange(count, device=chosen.device),
-            (placed(host.pose), placed(QUANTILES)),
-        )
+        self._everyone = torch.arange(count, device=chosen.device)
+        self._constants = placed(host.pose), placed(QUANTILES)
 
     def restart(self, copies: slice, seeds: Tensor) -> None:
         self._launch(RESTART, seeds.long().contiguous(), *[self.table] * 5)  # it reads none of those five
