@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.base import Metrics, OffPolicy, is_ours
+from marl.algorithms.base import Metrics, OffPolicy, is_ours, to_keep
 from marl.algorithms.losses import live_mean, squared_error
 from marl.algorithms.optimiser import WeightVector
 from marl.algorithms.returns import n_step_targets
@@ -135,7 +135,7 @@ class ActorCritic(OffPolicy):
             for target, learned in self._followers:
                 target.get().lerp_(learned.get(), settings.target_rate)
             self.counts["target_updates"] += 1
-        return metrics
+        return to_keep(metrics)
 
     def critic_loss(self, batch: Transitions, features: Features, target_q: Tensor) -> tuple[Tensor, Tensor]:
         """mean of (Q - target)^2, summed over the critics; and the first critic's mean Q."""

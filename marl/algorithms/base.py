@@ -232,6 +232,14 @@ class Algorithm(ABC):
         return parts | {name: getattr(self, name) for name in ("rng", "counts", *self.saved)}
 
 
+def to_keep(metrics: Metrics) -> dict[str, Any]:
+    """Safe from the next call of a capture: numbers on the CPU, and elsewhere copies that nobody has waited for."""
+    return {
+        name: (value.item() if value.is_cpu else value.detach().clone()) if isinstance(value, Tensor) else value
+        for name, value in metrics.items()
+    }
+
+
 def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("marl.")
 

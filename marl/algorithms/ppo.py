@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.base import Metrics, OnPolicy
+from marl.algorithms.base import Metrics, OnPolicy, to_keep
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.returns import generalised_advantages
@@ -135,7 +135,7 @@ class PPO(OnPolicy):
                 if index:
                     metrics.pop("ratio_error", None)  # it checks the rerun only while the weights are those that acted
                 else:
-                    self._check({name: value.item() for name, value in metrics.items()})
+                    self._check({name: float(value) for name, value in metrics.items()})
                 if self.settings.target_kl is not None and metrics["kl"] > self.settings.target_kl:
                     break
                 self.policy_optimiser.step(metrics["policy_loss"], gradients[0], self.learning_rate(config.policy_lr))
@@ -272,7 +272,8 @@ class PPO(OnPolicy):
         shares = _split(sequences, min(len(self._passes), len(sequences)))
         work = [functools.partial(self._share, batch, *pair) for pair in zip(shares, self._passes, strict=False)]
         others = [threads.submit(job) for job in work[1:]]
-        return functools.reduce(_merged, (other.result() for other in others), work[0]())[:2]
+        metrics, gradients, _ = functools.reduce(_merged, (other.result() for other in others), work[0]())
+        return to_keep(metrics), gradients
 
     def _share(self, batch: PPOBatch, sequences: np.ndarray, run: Callable) -> Gradients:
         first, *rest = _split(sequences, -(-len(sequences) // max(1, self._piece // sequences.shape[1])))
@@ -284,8 +285,7 @@ class PPO(OnPolicy):
         # Rollouts of whole episodes come in every size. Padding makes those few.
         if missing := (rounded_up(len(sequences)) - len(sequences)) * self.actor.can_be_captured:
             sequences = np.concatenate([sequences, np.full((missing, sequences.shape[1]), PADDING)])
-        metrics, gradients, live = run(batch.of_sequences(sequences))
-        return dict(metrics), gradients, live
+        return run(batch.of_sequences(sequences))
 
     def _gradients_of(self, batch: PPOBatch) -> tuple[dict[str, Tensor], list[Tensor], Tensor]:
         """Metrics, the policy's gradient and the critic's, and how many learning agents they are the means of."""

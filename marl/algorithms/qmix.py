@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from marl.algorithms.base import Metrics, OffPolicy
+from marl.algorithms.base import Metrics, OffPolicy, to_keep
 from marl.algorithms.losses import live_mean, squared_error
 from marl.algorithms.optimiser import WeightVector
 from marl.algorithms.returns import n_step_targets
@@ -106,7 +106,7 @@ class QMIX(OffPolicy):
         for optimiser, gradient, rate, target in zip(optimisers, gradients, rates, self._targets, strict=True):
             optimiser.step(loss, gradient, self.learning_rate(rate))
             target.get().lerp_(optimiser.weights.get(), self.settings.target_rate)
-        return {"critic_loss": loss, "value": mean_q}
+        return to_keep({"critic_loss": loss, "value": mean_q})
 
     def _drawn_pass(self, batch: Transitions) -> tuple[Tensor, ...]:
         exchange, rows = self.actor.network.exchange, len(batch.actions)

@@ -55,7 +55,7 @@ class Unread:
 
     def add(self, metrics: Mapping[str, float | Tensor]) -> None:
         for name, value in metrics.items():
-            if isinstance(value, Tensor):  # the next update may overwrite it
+            if isinstance(value, Tensor):
                 value = value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
             self._values.append((name, value))
 

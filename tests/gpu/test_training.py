@@ -204,3 +204,16 @@ def test_samples_drawn_at_once_are_uniform_over_the_rows_in_which_somebody_acts(
     copies, places = replay._drawn_at_once(20_000, np.random.default_rng(0))
     counts = np.bincount(10 * copies + places)
     assert counts[1::2].sum() < 20 and len(counts[::2]) == 20 and stats.chisquare(counts[::2]).pvalue > 0.01
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac", "qmix"])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_updates_metrics_outlast_the_next_update(standin, algo, device):
+    rig = Rig("marl/levers-v0", **for_both({"algo": algo, "warmup": 0, "policy_delay": 1, "minibatches": 3}))
+    algorithm, budget = algorithm_of(rig.config)(rig.actor.to(device), rig.config), Budget(10**6, None)
+    algorithm.take(rig.collect(24, whole_episodes=False))
+    budget.steps = 12
+    pairs = [(metrics, {name: float(each) for name, each in metrics.items()}) for metrics in algorithm.updates(budget)]
+    assert len(pairs) == 3
+    for metrics, then in pairs:
+        assert {name: float(each) for name, each in metrics.items()} == then
