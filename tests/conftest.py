@@ -20,6 +20,14 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def gpu_only_if_asked_for(request, monkeypatch):
+    """Or every run would remark that it leaves one unused."""
+    if "gpu" not in request.fixturenames and torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture(params=["meta", "cuda"])
 def gpu(request, monkeypatch):
     """The stand-in, and CUDA too where there is one. Either collects, however few the copies."""

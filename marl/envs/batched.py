@@ -248,11 +248,9 @@ class BatchedEnv(ABC):
         return actions
 
     def _require_finite(self, copies: np.ndarray, seen: Observation, **more: np.ndarray) -> None:
-        leaves = (
-            seen.leaves
-            if self.device is None
-            else in_numpy([each for each in seen.leaves if not each.isfinite().all()])
-        )
+        leaves = seen.leaves
+        if self.device is not None:  # they are fetched only to say what is wrong
+            leaves = in_numpy([each for each in leaves if not each.isfinite().all()])
         arrays = [("observation", leaf) for leaf in leaves]
         for name, values in (*arrays, ("position", seen.positions), ("state", seen.global_state), *more.items()):
             if values.size and values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:

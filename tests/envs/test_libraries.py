@@ -18,7 +18,7 @@ from marl.config.layers import flag
 from marl.envs import headless
 from marl.envs.builtins import BUILTINS, LIBRARIES
 from marl.envs.registry import _factory
-from tests.helpers import ALGORITHMS, BRIEF, ROOT, python, rows
+from tests.helpers import ALGORITHMS, BRIEF, ROOT, long, python, rows
 from tests.stage import Stage
 
 LIMIT = 12
@@ -69,7 +69,7 @@ def plain_returns(env, seed, *actions):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["maddpg", "mappo"])
+@pytest.mark.parametrize("algo", [long("maddpg"), "mappo"])
 @pytest.mark.parametrize("env", [*GYMNASIUM, CHEETAH])
 def test_returns_are_those_of_a_plain_loop(train, env, algo, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes its log there
