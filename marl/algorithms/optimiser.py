@@ -109,7 +109,7 @@ class Optimiser(Stateful):
     def _queue(self, loss: Tensor, gradient: Tensor, learning_rate: float) -> Tensor:
         self._count()
         self._rate.fill_(learning_rate)
-        self.weights.get()
+        self.weights.get()  # a graph would not notice a parameter that has moved
         self._queued = self._queued or capture(self._step_unseen, gradient.device, changes=self._changing())
         (self._queued if self._is_routine else self._step_unseen)(loss, gradient)
         if not self.is_checked_later:

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl.batches import in_numpy
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.experience.bonus import Bonus
 from marl.experience.exploration import Exploration
-from marl.experience.host import HostEnv, on_host
+from marl.experience.host import HostEnv
 from marl.experience.opposition import Opposition
 from marl.experience.recorder import Record, Recorder
 from marl.experience.rollout import Episodes, Rollout
@@ -87,7 +88,7 @@ class Collector(Stateful):
             taken += steps
             cut_off = request.is_cut_off(taken, time.monotonic() - start)
             recorder.add(record, self._inputs, cut_off)
-            if len(ended := (on_host(record.ended) & on_host(playing)).nonzero()[0]):
+            if len(ended := (in_numpy(record.ended) & in_numpy(playing)).nonzero()[0]):
                 episodes.append(self.statistics.finish(ended))
                 if taken < request.steps or not self.env.lockstep:
                     self._restart(record.ended)
@@ -122,7 +123,7 @@ class Collector(Stateful):
     def _decide(self, playing: Tensor, at_random: bool) -> tuple[Record, int]:
         """One decision in every copy, and the environment steps that those `playing` took."""
         inputs, state = self._inputs, self._state
-        self._step.has_turns = self._step.has_turns or bool(np.count_nonzero(on_host(inputs.waiting)))
+        self._step.has_turns = self._step.has_turns or bool(np.count_nonzero(in_numpy(inputs.waiting)))
         choice = self.exploration.choose(inputs, state, at_random)
         self.statistics.listen(inputs, state, choice.noise, playing, at_random)
         decision = self._step.decided(inputs, choice.samples, choice.state)
@@ -130,7 +131,7 @@ class Collector(Stateful):
             decision.acted = decision.acted & playing.unsqueeze(1)
         decision, timestep, steps = self._hold(decision, playing)
         self._inputs, self._state = self._step.next_input(decision, timestep.observation), decision.state
-        if self.env.reuses_names and np.count_nonzero(on_host(timestep.terminated)):
+        if self.env.reuses_names and np.count_nonzero(in_numpy(timestep.terminated)):
             self._inputs = self._inputs.without_past(timestep.terminated & self._inputs.alive)
         record = Record(
             playing=playing,

@@ -76,7 +76,7 @@ class DeviceCollector(Stateful):
         self._restart(self._inputs, self._playing)
         exploration.reset(self._playing)
         if watcher is not None:
-            watcher.begin(self._shot(self._playing), started=0)
+            watcher.begin(self._shots(self._playing)[0], started=0)
 
     @torch.no_grad()
     def collect(self, request: CollectRequest) -> Rollout:
@@ -137,7 +137,7 @@ class DeviceCollector(Stateful):
                     holding & self._step.holds(decision, last.observation) & ~(last.ended | last.terminated.any(1))
                 )
             decision, last = self._stepped(decision, replace(last, rewards=nobody.float()), actions, holding)
-            shots.append(self._shot(holding))
+            shots += self._shots(holding)
         following = self._step.next_input(decision, last.observation)
         following = following.without_past(last.terminated & following.alive).map(Tensor.clone)
         given = [part.isfinite().all() for part in (*following.leaves, decision.earned)]
@@ -146,7 +146,7 @@ class DeviceCollector(Stateful):
         map_arrays(Tensor.copy_, self._state, state)
         self._restart(following, last.ended)
         playing &= ~last.ended | (self._taken < self._wanted)
-        shots = [] if self._watcher is None else [*shots, self._shot(last.ended)]
+        shots += self._shots(last.ended)
         endings = last.terminated, last.truncated, last.ended
         return Outcome((decision.actions, decision.earned), endings, following, episodes, shots)
 
@@ -164,10 +164,13 @@ class DeviceCollector(Stateful):
         self._inputs.map(Tensor.copy_, inputs.restarted(seen, which))
         self.statistics.running.map(lambda part: part.copy_(where_rows(which, torch.zeros_like(part), part)))
 
-    def _shot(self, which: Tensor) -> Shot:
+    def _shots(self, which: Tensor) -> list[Shot]:
+        """One, if it films."""
+        if self._watcher is None:
+            return []
         running = self.statistics.running
         score = running.returns[0].sum() / running.present[0].sum().clamp(min=1)
-        return Shot(which[0], score, {name: part[:1] for name, part in self.env.state.items()}).map(Tensor.clone)
+        return [Shot(which[0], score, {name: part[:1] for name, part in self.env.state.items()}).map(Tensor.clone)]
 
     def _finished(self, decisions: list[tuple[Record, Outcome]], at_random: bool) -> Episodes:
         ended = torch.stack([record.ended for record, _ in decisions])  # [decision, copy]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.batches import Array, as_tensors
+from marl.batches import Array, as_tensors, in_numpy
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.foreign import ForeignEnv
 from marl.envs.spec import Observation
@@ -29,24 +29,24 @@ class HostEnv:
         self._nothing = nobody.float(), nobody, nobody, nobody.any(1)
 
     def reset(self, seen: Observation, which: Tensor) -> Observation:
-        copies = on_host(which).nonzero()[0]
+        copies = in_numpy(which).nonzero()[0]
         new = self._env.begin(copies)
         self._statistics.start(copies)
         return self._merged(new if self._opposition is None else self._opposition.begun(copies, new), copies, seen)
 
     def in_units(self, actions: Tensor) -> np.ndarray:
         """Encoded actions as `step` takes them."""
-        return self._env.spec.layout.to_flat(on_host(actions))
+        return self._env.spec.layout.to_flat(in_numpy(actions))
 
     def step(
         self, seen: Observation, actions: np.ndarray, which: Tensor, last: TimeStep | None = None
     ) -> tuple[TimeStep, int]:
         """Also returns how many stepped. The rest keep their endings from `last`, a step of the same decision."""
-        copies = on_host(which).nonzero()[0]
+        copies = in_numpy(which).nonzero()[0]
         endings = self._nothing[1:] if last is None else (last.terminated, last.truncated, last.ended)
         if not len(copies):
             return TimeStep(seen, self._nothing[0], *endings), 0
-        actions, present, others = actions.take(copies, 0), on_host(seen.alive).take(copies, 0), self._opposition
+        actions, present, others = actions.take(copies, 0), in_numpy(seen.alive).take(copies, 0), self._opposition
         with self._own_mode():
             if others is not None:
                 actions, present = others.with_their_actions(copies, actions), others.present(copies)
@@ -63,10 +63,6 @@ class HostEnv:
         names = ("alive", "masks", "positions", "global_state", "waiting")
         rest = [(getattr(new, name), getattr(old, name)) for name in names]
         return Observation(leaves, *[_scattered(rows, copies, whole) if rows.size else whole for rows, whole in rest])
-
-
-def on_host(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy() if tensor.is_cpu else tensor.cpu().numpy()
 
 
 def _scattered(rows: Array, copies: np.ndarray, old: Tensor) -> Tensor:

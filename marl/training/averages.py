@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl.algorithms.base import to_keep
 from marl.experience.rollout import Episodes
 from marl.groups import AgentGroups
 from marl.state import Stateful
@@ -54,12 +55,9 @@ class Unread:
         self._values: list[tuple[str, Any]] = []
 
     def add(self, metrics: Mapping[str, float | Tensor]) -> None:
-        for name, value in metrics.items():
-            if isinstance(value, Tensor):
-                value = value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float32, copy=True)
-            self._values.append((name, value))
+        self._values += to_keep(metrics).items()
 
     def read(self) -> list[tuple[str, float]]:
-        tensors = [value for _, value in self._values if isinstance(value, Tensor)]
+        tensors = [value.reshape(()).float() for _, value in self._values if isinstance(value, Tensor)]
         numbers = iter(torch.stack(tensors).cpu().tolist() if tensors else [])
         return [(name, next(numbers) if isinstance(value, Tensor) else value) for name, value in self._values]
