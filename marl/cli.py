@@ -44,9 +44,13 @@ def _train(
     start(build_config(given, for_device(preset, on_gpu or {}, given)), name)
 
 
+def _is_sweep(folder: Path) -> bool:
+    return (folder / "sweep.toml").is_file()
+
+
 def _resume(run: str, **given: Any) -> None:
     folder = Path(run).expanduser()
-    if (folder / "sweep.toml").is_file():
+    if _is_sweep(folder):
         from marl.sweeps.sweep import resume
 
         resume(folder, given)
@@ -95,10 +99,19 @@ def _watch(run: str, **options: Any) -> None:
         print(path, flush=True)
 
 
-def _report(runs: list[str], out: str | None = None) -> None:
+def _report(runs: list[str], out: str | Path | None = None, export: str | None = None) -> None:
     from marl.viz.report import report
 
-    print(report(runs, out))
+    folders = []
+    for folder in (Path(run).expanduser() for run in runs):
+        if _is_sweep(folder):
+            from marl.sweeps.sweep import finished_runs
+
+            folders += finished_runs(folder)
+            out = folder / "report.html" if out is None and len(runs) == 1 else out
+        else:
+            folders.append(folder)
+    print(report(folders, out, export))
 
 
 def _export(run: str, file: str, **options: Any) -> None:
@@ -151,8 +164,9 @@ def _parser() -> Parser:
     add_section(tournament, TournamentOptions)
 
     report = command("report", _report, "write a run's report, or compare several runs", takes_run=False)
-    report.add_argument("runs", metavar="RUN", nargs="+", help="a run folder")
-    report.add_argument("--out", metavar="FILE.html", help="for one run, report.html in it; else ./comparison.html")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="the folder of a run, or of a sweep")
+    report.add_argument("--out", metavar="FILE.html", help="for one RUN, report.html in it; else ./comparison.html")
+    report.add_argument("--export", metavar="DIR", help="write figures there as PDF and PNG, tables as CSV and LaTeX")
 
     export = command("export", _export, "write the whole policy, or one agent, as ONNX")
     export.add_argument("file", metavar="FILE.onnx", help="where to write it")

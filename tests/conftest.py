@@ -28,6 +28,13 @@ def gpu_only_if_asked_for(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def charts_only_if_asked_for(request, monkeypatch):
+    """Drawing those of its report would take longer than most tests' runs."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("marl.viz.charts.Chart.svg", lambda chart: "")
+
+
 @pytest.fixture(params=["meta", "cuda"])
 def gpu(request, monkeypatch):
     """The stand-in, and CUDA too where there is one. Either collects, however few the copies."""

@@ -10,6 +10,11 @@ AGENTS, OBSERVATION, ACTION = 3, 31, 4  # multiwalker's
 WIDTH, BATCH, REPLAY = 256, 256, 2000  # of an update: two layers, and the policy every second time
 BIPEDAL_STEPS, MULTIWALKER_STEPS = 32_768, 6000
 MINUTES, EPISODES = 10, 100
+VMAS_MINUTES, VMAS_EPISODES = 20, 2000
+VMAS_TASKS = {  # as BenchMARL has them; the rest of its arguments are VMAS's defaults
+    "balance": {"max_steps": 100, "n_agents": 4},
+    "navigation": {"max_steps": 100, "n_agents": 3, "shared_rew": False},
+}
 
 
 def updates_a_second(update, count=16, repeats=10):
@@ -35,8 +40,22 @@ def score(env, act):
     return total / EPISODES / len(env.possible_agents)
 
 
+def vmas_score(scenario, act):
+    """The mean return per agent in VMAS itself. `act` maps observations to actions, as [episode, agent, value]."""
+    import torch
+    import vmas
+
+    env = vmas.make_env(scenario, num_envs=VMAS_EPISODES, seed=1, clamp_actions=True, **VMAS_TASKS[scenario])
+    observations, playing, total = env.reset(), torch.ones(VMAS_EPISODES, dtype=torch.bool), 0.0
+    while playing.any():
+        observations, rewards, done, _ = env.step(list(act(torch.stack(observations, 1)).unbind(1)))
+        total += float(torch.stack(rewards, 1)[playing].mean(1).sum())
+        playing &= ~done
+    return total / VMAS_EPISODES
+
+
 def serve(*tasks):
-    """Carry out the task named on the command line. Only its result goes to stdout."""
+    """Carry out the task named on the command line, with its arguments. Only its result goes to stdout."""
     with contextlib.redirect_stdout(sys.stderr):
-        result = {task.__name__: task for task in tasks}[sys.argv[1]]()
+        result = {task.__name__: task for task in tasks}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps(result))

@@ -84,7 +84,7 @@ class WatchConfig:
         "keyword arguments for --eval-env; once for all, or once for each")
     eval_every: int | None = option(None, NONE | count(1), "steps between evaluations; none is ten a run")
     eval_episodes: int | None = option(None, NONE | count(1),
-        "episodes in an evaluation; none is 10, 500 of a built-in game, or up to 200 on the simulator")
+        "episodes in each evaluation; none is 10, and 100 for the closing score, or more where they are cheap")
     eval_deterministic: bool = option(True, SWITCH, "evaluate the policy's best guess rather than its samples")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
     wandb: str | None = option(None, NONE | TEXT, "mirror the run to this W&B project, or entity/project")

@@ -10,7 +10,7 @@ import torch
 from marl.config.files import FORMAT_VERSION
 from marl.errors import RunError, UsageError, did_you_mean
 from marl.runs import tensorfile
-from marl.runs.folder import replacing
+from marl.runs.folder import replacing, write_text
 from marl.runs.migrations import migrated_checkpoint
 from marl.runs.tensorfile import Damaged
 
@@ -57,8 +57,7 @@ def save(folder: Path, name: str, facts: dict[str, Any], state: dict[str, Any]) 
     facts = {"format_version": FORMAT_VERSION, **facts}
     with replacing(path_of(folder, name)) as file:
         tensorfile.write(file, facts, state)
-    with replacing(path_of(folder, name).with_suffix(".json")) as file:
-        file.write(json.dumps(facts, indent=1).encode())
+    write_text(path_of(folder, name).with_suffix(".json"), json.dumps(facts, indent=1))
 
 
 def _spoiled(tree: dict[str, Any]) -> Iterator[str]:

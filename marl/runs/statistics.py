@@ -1,33 +1,78 @@
-"""Summaries of a few noisy scores."""
+"""Intervals: of a mean over many episodes, and of a median over a few seeds.
 
-from collections.abc import Callable
-from typing import Any
+Seeds often fall into two camps, those that learn and those that do not. No interval around their mean then holds
+from a handful of them, so these go by rank, and state the coverage that so few can give.
+
+Hodges and Lehmann (1963), Estimates of location based on rank tests, doi:10.1214/aoms/1177704172
+Birnbaum and Klose (1957), Bounds for the variance of the Mann-Whitney statistic, doi:10.1214/aoms/1177706794
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
-RESAMPLES = 1000
+LEVEL = 0.95
+FEWEST_SEEDS = 3
+TOO_FEW = "too few seeds to tell"
 
 
-def interquartile_mean(values: np.ndarray, axis: int = -1) -> Any:
-    """The mean of the middle half. A value that straddles a quartile counts in part."""
-    ordered = np.sort(np.moveaxis(np.asarray(values, float), axis, -1))
-    edges = np.linspace(0, 1, ordered.shape[-1] + 1).clip(0.25, 0.75)
-    return ordered @ (2 * np.diff(edges))
+def mean_interval(values: np.ndarray) -> list[float] | None:
+    """Student's 95% interval. One value has none."""
+    from scipy.special import stdtrit
 
-
-def gain_interval(scores: np.ndarray, baseline: np.ndarray) -> list[float] | None:
-    """The 95% bootstrap interval of the difference between two groups' interquartile means."""
-    if min(len(scores), len(baseline)) < 2:
+    if len(values) < 2:
         return None
-    rng = np.random.default_rng(0)
-    ours, theirs = (interquartile_mean(rng.choice(group, (RESAMPLES, len(group)))) for group in (scores, baseline))
-    return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
+    mean, error = values.mean(dtype=float), values.std(ddof=1, dtype=float) / math.sqrt(len(values))
+    return [float(mean + sign * stdtrit(len(values) - 1, (1 + LEVEL) / 2) * error) for sign in (-1, 1)]
 
 
-def bootstrap_interval(values: np.ndarray, statistic: Callable[..., Any]) -> list[Any] | None:
-    """The 95% percentile interval of `statistic` over the last axis. One value has none."""
-    if (count := values.shape[-1]) < 2:
-        return None
-    rng = np.random.default_rng(0)
-    estimates = [statistic(values[..., rng.integers(count, size=(50, count))], axis=-1) for _ in range(RESAMPLES // 50)]
-    return np.percentile(np.concatenate(estimates, -1), [2.5, 97.5], axis=-1).tolist()
+@dataclass(frozen=True)
+class Estimate:
+    """Too few seeds give it no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    coverage: float | None = None  # the least chance that such an interval holds the truth
+
+
+def median_rank(count: int) -> tuple[int, float]:
+    """How far from each end of so many sorted values the median's interval ends, counting from 1; and its coverage."""
+    from scipy.special import bdtr
+
+    coverages = 1 - 2 * bdtr(np.arange(count), count, 0.5)
+    return max(1, int((coverages >= LEVEL).sum())), min(LEVEL, float(coverages[0]))
+
+
+def median_of(scores: np.ndarray) -> Estimate:
+    if len(scores) < FEWEST_SEEDS:
+        return Estimate(float(np.median(scores)))
+    return _between(np.sort(scores), *median_rank(len(scores)))
+
+
+def gain_of(scores: np.ndarray, baseline: np.ndarray) -> Estimate:
+    """The median of the differences between a run of each group.
+
+    The rank-sum test's own interval holds only where both groups spread alike. This one also holds where a group does
+    not spread at all, as with a baseline that always fails, which is when the rank sum varies most.
+    """
+    differences, n, m = np.sort(np.subtract.outer(scores, baseline), axis=None), len(scores), len(baseline)
+    if min(n, m) < FEWEST_SEEDS:
+        return Estimate(float(np.median(differences)))
+    (ours, our_coverage), (theirs, their_coverage) = median_rank(n), median_rank(m)
+    share = NormalDist(0.5, 0.5 / math.sqrt(min(n, m))).inv_cdf((1 - LEVEL) / 2)
+    rank = max(1, min(math.ceil(share * n * m), ours * m, theirs * n))
+    return _between(differences, rank, min(our_coverage, their_coverage))
+
+
+def verdict(gain: Estimate, seeds: int, baseline_seeds: int) -> str:
+    least_p = 2 / math.comb(seeds + baseline_seeds, seeds)  # of any exact test: the groups do not overlap
+    if gain.low is None or gain.high is None or least_p > 1 - LEVEL:
+        return TOO_FEW
+    return "higher" if gain.low > 0 else "lower" if gain.high < 0 else "no clear difference"
+
+
+def _between(ordered: np.ndarray, rank: int, coverage: float) -> Estimate:
+    return Estimate(float(np.median(ordered)), float(ordered[rank - 1]), float(ordered[-rank]), coverage)

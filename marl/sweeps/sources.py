@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from marl.config.files import FORMAT_VERSION, check_version
 from marl.errors import UsageError
-from marl.runs.folder import replacing
+from marl.runs.folder import write_text
 from marl.runs.logs import MALFORMED, read_rows
 from marl.runs.wording import score_of
 from marl.sweeps.plan import Plan
@@ -68,7 +68,7 @@ class Search:
         from marl.integrations.optuna import Study
 
         self._folder, self._size, self._path = folder, plan.size, folder / TRIALS_FILE
-        self.trials = self._saved()
+        self.trials = saved_trials(folder)
         self._study = Study(plan.axes, seed=plan.settings.get("seed", 0) + len(self.trials))
         self._looked_at: dict[Path, int] = {}
         for trial in self.trials:
@@ -103,22 +103,22 @@ class Search:
         score = Record.read(trial.folder).score if trial.state == "done" else None
         self._study.tell(trial.folder.name, score, pruned=trial.state == "pruned")
 
-    def _saved(self) -> list[Trial]:
-        if not self._path.is_file():
-            return []
-        try:
-            saved = json.loads(self._path.read_bytes())
-            check_version(saved.get("format_version"), self._path)
-            return [Trial(self._folder / each["name"], dict(each["point"]), each["state"]) for each in saved["trials"]]
-        except UsageError:
-            raise
-        except MALFORMED as error:
-            raise UsageError(f"{self._path} is damaged: {error!r}.") from None
-
     def _save(self) -> None:
         trials = [{"name": trial.folder.name, "point": trial.point, "state": trial.state} for trial in self.trials]
-        with replacing(self._path) as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, "trials": trials}, indent=1).encode())
+        write_text(self._path, json.dumps({"format_version": FORMAT_VERSION, "trials": trials}, indent=1))
+
+
+def saved_trials(folder: Path) -> list[Trial]:
+    if not (path := folder / TRIALS_FILE).is_file():
+        return []
+    try:
+        saved = json.loads(path.read_bytes())
+        check_version(saved.get("format_version"), path)
+        return [Trial(folder / each["name"], dict(each["point"]), each["state"]) for each in saved["trials"]]
+    except UsageError:
+        raise
+    except MALFORMED as error:
+        raise UsageError(f"{path} is damaged: {error!r}.") from None
 
 
 def _scores_so_far(trial: Trial) -> list[float]:

@@ -1,16 +1,20 @@
-"""What a sweep says in the terminal."""
+"""What a sweep says in the terminal, and the table that it leaves."""
 
+import json
 from pathlib import Path
 
+from marl.config.files import FORMAT_VERSION
 from marl.config.layers import spelled
 from marl.errors import say
+from marl.runs.folder import write_text
 from marl.runs.job import LOG
 from marl.sweeps.plan import Plan
 from marl.sweeps.sources import Source, Trial
 from marl.training.console import Console, in_columns
-from marl.viz.report.comparison import STANDINGS, standings
 from marl.viz.report.record import Record
+from marl.viz.report.standings import grouped, standings, table_of
 
+TABLES = CSV, JSON = "comparison.csv", "comparison.json"
 _PASSING = ("note: Interrupted", "note: Compiling")  # no longer true once a run is over
 
 
@@ -48,17 +52,22 @@ def finished(plan: Plan, trials: list[Trial]) -> list[Trial]:
     return [trial for group in done for trial in group]
 
 
-def closing(plan: Plan, done: list[Trial], folder: Path) -> str:
+def conclude(plan: Plan, done: list[Trial], folder: Path) -> str:
+    """Writes the table, and returns what to print."""
     records = [Record.read(trial.folder) for trial in done]
+    table = table_of(ranked := standings(grouped(records)))
+    data = [each.data() | {"by_seed": each.by_seed} for each in ranked]
+    write_text(folder / CSV, table.csv())
+    write_text(folder / JSON, json.dumps({"format_version": FORMAT_VERSION, "rows": data}, indent=1))
     if plan.options.search:
         score, best = max(((record.score or 0.0, index) for index, record in enumerate(records)))
-        rows = [
+        rows: list = [
             ["best", f"{done[best].folder.name}, {score:.4g}: {_flags(done[best])}"],
             ["to check it", f"marl sweep --config {done[best].folder / 'config.toml'} --seed 100"],
         ]
     else:
-        rows = [STANDINGS, *(standing.row() for standing in standings(records))]
-    return f"\n{in_columns(rows)}\n\nreport  {folder / 'report.html'}"
+        rows = [table.headings, *table.rows]
+    return f"\n{in_columns(rows)}\n\nreport  {folder / 'report.html'}\ntable   {folder / CSV}"
 
 
 def _flags(trial: Trial) -> str:

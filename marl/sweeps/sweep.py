@@ -16,7 +16,7 @@ from marl.runs.opponents import find_opponents
 from marl.sweeps import summary
 from marl.sweeps.plan import FILE, MAY_CHANGE, Plan
 from marl.sweeps.scheduler import Scheduler, Site, cores_used
-from marl.sweeps.sources import TRIALS_FILE, Grid, Search, Source
+from marl.sweeps.sources import TRIALS_FILE, Grid, Search, Source, saved_trials
 from marl.training.console import Console
 from marl.training.run import rehearse
 from marl.viz.report import write_report
@@ -49,11 +49,20 @@ def resume(folder: Path, changes: Mapping[str, Any]) -> None:
     _carry_out(plan, _checked(plan, console), folder, console)
 
 
+def finished_runs(folder: Path) -> list[Path]:
+    """As its report has them."""
+    plan = Plan.read(folder, {})
+    trials = saved_trials(folder) if plan.options.search else Grid(plan, folder).trials
+    if not (done := summary.finished(plan, trials)):
+        raise UsageError(f"No run of the sweep {folder} has finished. To go on: marl resume {folder}")
+    return [trial.folder for trial in done]
+
+
 def _require_unused(out: str) -> None:
     """A sweep takes the folders in its own for its runs, and clears those that cannot be resumed."""
     run_folder.require_unused(out)
     for path in sorted(Path(out).expanduser().glob("[!.]*")):
-        if path.is_dir() or path.name == TRIALS_FILE:
+        if path.is_dir() or path.name in (TRIALS_FILE, *summary.TABLES):
             raise UsageError(f"{out} already holds {path.name}. A sweep needs a folder of its own as --out.")
 
 
@@ -100,7 +109,7 @@ def _carry_out(plan: Plan, configs: list[Config], folder: Path, console: Console
             raise
         if done := summary.finished(plan, source.trials):
             write_report([trial.folder for trial in done], folder / "report.html")
-            console.line(summary.closing(plan, done, folder))
+            console.line(summary.conclude(plan, done, folder))
     if failed := [trial.folder.name for trial in source.trials if trial.state == "failed"]:
         raise RunError(
             f"{len(failed)} of {len(source.trials)} runs failed, and the report leaves them out: {', '.join(failed)}.\n"

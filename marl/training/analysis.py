@@ -22,8 +22,8 @@ from marl.experience.collector import CollectRequest
 from marl.experience.rollout import Episodes, Trajectory
 from marl.experience.statistics import EpisodeStatistics
 from marl.nn import Actor
-from marl.runs.folder import existing, replacing
-from marl.runs.statistics import bootstrap_interval
+from marl.runs.folder import existing, write_text
+from marl.runs.statistics import mean_interval
 from marl.seeds import Purpose, derive_seed
 from marl.training.environments import labels, side_copies
 from marl.training.evaluation import default_episodes
@@ -49,8 +49,7 @@ def analyse(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
         if len(stage.environments) > 1:
             raise UsageError(f"Choose one of {', '.join(labels(stage.environments))} with --env.")
         result = _Analysis(stage, chosen.episodes or max(20, default_episodes(stage.environments))).result()
-    with replacing(folder / FILE) as file:
-        file.write(json.dumps(result, indent=1).encode())
+    write_text(folder / FILE, json.dumps(result, indent=1))
     write_figures(result, (folder / FILE).parent)
     write_report([folder], folder / "report.html")
     return result
@@ -135,8 +134,8 @@ class _Analysis:
         """A change is from the same episode with the offers intact."""
         returns, changes = episodes.mean_returns, episodes.mean_returns - self._intact.mean_returns
         changes = np.where(np.isclose(returns, self._intact.mean_returns, 1e-5, 1e-6), 0, changes)  # that is rounding
-        mean = {"mean_return": returns.mean(), "interval": bootstrap_interval(returns, np.mean)}
-        return mean | {"change": changes.mean(), "change_interval": bootstrap_interval(changes, np.mean)}
+        mean = {"mean_return": returns.mean(), "interval": mean_interval(returns)}
+        return mean | {"change": changes.mean(), "change_interval": mean_interval(changes)}
 
     def _record(self, steps: int) -> Trajectory:
         """Other episodes than those that are scored."""

@@ -256,20 +256,24 @@ class Views(Callback):
                 write_views(views, training.path)
 
 
-SECONDS_BETWEEN_REPORTS = 20
+SECONDS_BETWEEN_REPORTS, SHARE_FOR_REPORTS = 20, 0.01
 
 
 class Reporting(Callback):
-    _written_at = -float("inf")
+    _due_at = -float("inf")
 
     def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:
-        if time.monotonic() - self._written_at >= SECONDS_BETWEEN_REPORTS:
-            self.on_finish(training)
+        if time.monotonic() >= self._due_at and not training.is_over:
+            self._write(training)
 
     def on_finish(self, training: Training) -> None:
+        if not training.is_over:  # or the closing score is about to write it
+            self._write(training)
+
+    def _write(self, training: Training) -> None:
         with training.clock.timing("save"):
             write_report([training.path], training.path / "report.html")
-        self._written_at = time.monotonic()
+        self._due_at = time.monotonic() + max(SECONDS_BETWEEN_REPORTS, training.clock.last / SHARE_FOR_REPORTS)
 
 
 class ObservationSample(Stateful, Callback):

@@ -16,7 +16,7 @@ from marl.experience.statistics import EpisodeStatistics
 from marl.groups import AgentGroups
 from marl.nn import Actor, ActorInput, Noise
 from marl.nn.memory import State
-from marl.runs.statistics import bootstrap_interval
+from marl.runs.statistics import mean_interval
 from marl.viz.camera import Filming
 
 
@@ -76,7 +76,7 @@ def report(batches: list[EpisodeMetrics], episodes: Episodes, groups: AgentGroup
         "episodes": len(returns),
         "mean_return": float(returns.mean()),
         "std_return": float(returns.std(ddof=1)) if len(returns) > 1 else None,
-        "interval": bootstrap_interval(returns, np.mean),
+        "interval": mean_interval(returns),
         "best_return": float(returns.max()),
         "worst_return": float(returns.min()),
         "returns_by_agent": {
@@ -95,7 +95,7 @@ def report(batches: list[EpisodeMetrics], episodes: Episodes, groups: AgentGroup
     if len(groups.teams) > 1:
         by_team = {team: own for team, seats in groups.teams.items() if len(own := episodes.returns_of(seats))}
         summary["returns_by_team"] = {team: float(own.mean()) for team, own in by_team.items()}
-        summary["intervals_by_team"] = {team: bootstrap_interval(own, np.mean) for team, own in by_team.items()}
+        summary["intervals_by_team"] = {team: mean_interval(own) for team, own in by_team.items()}
     for name in sorted({name for metrics in batches for name in metrics.numbers}):
         tallies = np.concatenate([metrics.numbers[name] for metrics in batches])
         total, count, last = tallies[tallies[:, 1] > 0].T

@@ -24,8 +24,9 @@ from marl.training.episode_metrics import EpisodeMetrics, report
 from marl.viz.camera import Filming
 
 AT_ONCE, AT_ONCE_IF_BUILT_IN = 50, 500  # copies
-# Episodes on the simulator: of an evaluation, at most and for each minute of a run; and of the closing score.
-SIMULATED, SIMULATED_PER_MINUTE, CLOSING = 200, 25, 50
+SIMULATED, SIMULATED_PER_MINUTE = 200, 25  # episodes of an evaluation: at most, and for each minute of a run
+# A closing score plays so many episodes, if they fit into that share of the run's steps, or into that many.
+CLOSING, CLOSING_SHARE, CLOSING_STEPS = 100, 0.25, 25_000
 
 
 @dataclass(frozen=True)
@@ -99,39 +100,42 @@ def evaluation_of(
 
 
 class Evaluator:
-    """A run's own evaluations. Their seeds depend on their purpose alone."""
+    """A run's own evaluations. All play the same episodes, so that luck does not choose among its checkpoints."""
 
     def __init__(self, spec: EnvSpec, config: Config, opponents: Sequence[Opponent]) -> None:
         self.actor, self._config, self._opponents = Actor(spec, config).eval(), config, opponents
         environments = selection_environments(config)
-        self.episodes = self._closing_episodes = config.eval_episodes or default_episodes(environments)
+        self.episodes = config.eval_episodes or default_episodes(environments)
         self.is_simulated = all(str(source) in STOCK for source, _ in environments)
         if self.is_simulated and not config.eval_episodes:
             affordable = round(SIMULATED_PER_MINUTE * (config.minutes or SIMULATED))
-            self.episodes, self._closing_episodes = min(max(affordable, self.episodes), SIMULATED), CLOSING
+            self.episodes = min(max(affordable, self.episodes), SIMULATED)
 
     def play(self, weights: dict[str, np.ndarray], env_changes: Mapping[str, Any]) -> Evaluation:
         config = self._config
         self.actor.load_weights(weights)
-        plan = self._plan(self.episodes, Purpose.EVALUATION, config.gifs and config.eval_gifs)
+        plan = self._plan(self.episodes, derive_seed(Purpose.EVALUATION), config.gifs and config.eval_gifs)
         return self._played(selection_environments(config, env_changes), plan, env_changes)
 
-    def conclude(self, weights: dict[str, np.ndarray], env_changes: Mapping[str, Any]) -> tuple[Evaluation, Evaluation]:
+    def closing_episodes(self, steps: int, length: float) -> int:
+        """After a run of so many steps, whose episodes are about that long."""
+        affordable = min(int(max(CLOSING_SHARE * steps, CLOSING_STEPS) / length), CLOSING)
+        return self._config.eval_episodes or max(affordable, default_episodes(evaluation_environments(self._config)))
+
+    def conclude(
+        self, weights: dict[str, np.ndarray], env_changes: Mapping[str, Any], episodes: int, seed: int
+    ) -> tuple[Evaluation, Evaluation]:
         """The closing score, and what holds the closing GIFs: filmed where the others were, so that all look alike."""
-        config, purpose = self._config, Purpose.FINAL_SCORE
+        config = self._config
         self.actor.load_weights(weights)
         scored, filmed = evaluation_environments(config, env_changes), selection_environments(config, env_changes)
         apart = config.gifs and labels(scored) != labels(filmed)
-        score = self._played(
-            scored, self._plan(self._closing_episodes, purpose, config.gifs and not apart), env_changes
-        )
-        return score, self._played(filmed, self._plan(1, purpose, True), env_changes) if apart else score
+        score = self._played(scored, self._plan(episodes, seed, config.gifs and not apart), env_changes)
+        return score, self._played(filmed, self._plan(1, seed, True), env_changes) if apart else score
 
-    def _plan(self, episodes: int, purpose: Purpose, film: bool) -> EvaluationPlan:
+    def _plan(self, episodes: int, seed: int, film: bool) -> EvaluationPlan:
         config, filming = self._config, Filming(episodes * film, strip=self._config.gif_strip)
-        return EvaluationPlan(
-            episodes, derive_seed(purpose), config.eval_deterministic, filming, config, self._opponents
-        )
+        return EvaluationPlan(episodes, seed, config.eval_deterministic, filming, config, self._opponents)
 
     def _played(self, environments: list[Environment], plan: EvaluationPlan, changes: Mapping[str, Any]) -> Evaluation:
         return evaluation_of([self.actor] * len(environments), environments, plan, changes)

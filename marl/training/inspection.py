@@ -22,7 +22,7 @@ from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, say
 from marl.nn.actor import Actor
 from marl.runs.actors import SavedTeam, actor_from, load_saved, uses_positions
-from marl.runs.folder import existing, replacing
+from marl.runs.folder import existing, write_text
 from marl.runs.opponents import Opponent, find_opponents, seat_opponents
 from marl.seeds import Purpose, derive_seed
 from marl.training.configuring import saved_config
@@ -126,8 +126,7 @@ def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
                 name = name_gif(f"seed_{chosen.seed}_" + f"env{env}_" * (env > 0), number, stage.saved["step"], score)
                 path = _unused(out / name, f".{chosen.format}")
                 facts = {"format_version": FORMAT_VERSION, "env": label, "return": score, "steps": clip.traces}
-                with replacing(path.with_suffix(".json")) as file:
-                    file.write(json.dumps(facts).encode())
+                write_text(path.with_suffix(".json"), json.dumps(facts))
                 if clip.trouble:
                     raise RunError(f"Only the trace {path.with_suffix('.json')} was written: {clip.trouble}")
                 yield (write_mp4 if chosen.format == "mp4" else write_gif)(path, clip)

@@ -24,7 +24,7 @@ from marl.nn.transplant import transplant
 from marl.runs import checkpoints
 from marl.runs.actors import load_saved
 from marl.runs.opponents import Opponent, run_and_checkpoint, seat_opponents
-from marl.runs.statistics import bootstrap_interval
+from marl.runs.statistics import mean_interval
 from marl.training.configuring import saved_config
 from marl.training.environments import labels, spec_of
 from marl.training.evaluation import default_episodes
@@ -106,9 +106,7 @@ class _Tournament:
             sides[name] = {
                 "agents": [self._home.spec.agents[seat] for seat in seats],
                 "returns": [[None if each is None else float(each.mean()) for each in row] for row in returns],
-                "intervals": [
-                    [None if each is None else bootstrap_interval(each, np.mean) for each in row] for row in returns
-                ],
+                "intervals": [[None if each is None else mean_interval(each) for each in row] for row in returns],
                 "ratings": _ratings(own_wins),
             }
         facts = {

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from marl.runs.folder import replacing
+from marl.viz.charts import Chart
 
 MOST_PANELS = 4
 
@@ -50,23 +50,21 @@ def in_words(result: Mapping[str, Any]) -> str:
 
 
 def write_picture(result: Mapping[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     sides = list(result["sides"].items())[: 1 if result["cooperative"] else MOST_PANELS]
     players = [name if len(name) <= 24 else f"...{name[-21:]}" for name in result["players"]]
+
+    def draw(figure: Any) -> None:
+        for axes, (side, own) in zip(figure.subplots(1, len(sides), squeeze=False)[0], sides, strict=True):
+            returns = np.array(own["returns"], float)
+            image = axes.imshow(returns, "viridis", aspect="auto")
+            for (row, column), value in np.ndenumerate(returns):
+                if np.isfinite(value):
+                    colour = "white" if image.norm(value) < 0.6 else "black"
+                    axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=colour)
+            rated = [f"{name}\n{_rating(rating)}" for name, rating in zip(players, own["ratings"], strict=True)]
+            axes.set_yticks(range(len(players)), rated)
+            axes.set_xticks(range(len(players)), players, rotation=30, ha="right")
+            axes.set(title=_title(result, side), xlabel="who plays the other agents", ylabel="player, and its rating")
+
     size = 2.4 + 0.55 * len(players)
-    figure = Figure(((size + 1.2) * len(sides), size), 150, layout="constrained")
-    for axes, (side, own) in zip(figure.subplots(1, len(sides), squeeze=False)[0], sides, strict=True):
-        returns = np.array(own["returns"], float)
-        image = axes.imshow(returns, "viridis", aspect="auto")
-        for (row, column), value in np.ndenumerate(returns):
-            if np.isfinite(value):
-                colour = "white" if image.norm(value) < 0.6 else "black"
-                axes.text(column, row, f"{value:.3g}", ha="center", va="center", color=colour, fontsize=8)
-        rated = [f"{name}\n{_rating(rating)}" for name, rating in zip(players, own["ratings"], strict=True)]
-        axes.set_yticks(range(len(players)), rated, fontsize=8, parse_math=False)
-        axes.set_xticks(range(len(players)), players, fontsize=8, rotation=30, ha="right", parse_math=False)
-        axes.set_title(_title(result, side), fontsize=10, parse_math=False)
-        axes.set(xlabel="who plays the other agents", ylabel="player, and its rating")
-    with replacing(path) as file:
-        figure.savefig(file, format="png")
+    Chart("tournament", "", draw, ((size + 1.2) * len(sides), size)).save(path)

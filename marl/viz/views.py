@@ -1,14 +1,16 @@
 """A figure of what agents see: their pictures, as the network gets them."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from marl.envs.spec import EnvSpec, Observation
-from marl.runs.folder import replacing
+from marl.viz.charts import DPI, Chart
 
 FILE = "views.png"
 MOST_AGENTS, MOST_TILES = 4, 8
+_TITLE = "From a recent batch. A lone channel is darker where it is higher."
 
 
 def sample_views(spec: EnvSpec, seen: Observation) -> dict[str, dict[str, np.ndarray]]:
@@ -30,18 +32,29 @@ def sample_views(spec: EnvSpec, seen: Observation) -> dict[str, dict[str, np.nda
 
 
 def write_views(views: dict[str, dict[str, np.ndarray]], folder: Path) -> None:
-    from matplotlib.figure import Figure
-
     columns = max(map(len, views.values()))
     shape = (len(views), columns) if columns > 1 else (1, len(views))
-    figure = Figure((1.6 * shape[1], 1.8 * shape[0]), 110, layout="constrained")
-    grid = figure.subplots(*shape, squeeze=False).reshape(len(views), columns)
-    for (agent, tiles), line in zip(views.items(), grid, strict=True):
-        for axes, (title, tile) in zip(line, tiles.items(), strict=False):
-            axes.imshow(tile, "Blues", interpolation="nearest")
-            axes.set_title(f"{agent}\n{title}", fontsize=8)
-            axes.set(xticks=[], yticks=[])
-        for axes in line[len(tiles) :]:
-            axes.set_axis_off()
-    with replacing(folder / FILE) as file:
-        figure.savefig(file, format="png")
+
+    def draw(figure: Any) -> None:
+        grid = figure.subplots(*shape, squeeze=False).reshape(len(views), columns)
+        for (agent, tiles), line in zip(views.items(), grid, strict=True):
+            for axes, (title, tile) in zip(line, tiles.items(), strict=False):
+                axes.imshow(tile, "Blues", interpolation="nearest")
+                axes.set(title=f"{agent}\n{title}", xticks=[], yticks=[])
+                axes.spines[:].set_visible(True)
+            for axes in line[len(tiles) :]:
+                axes.set_axis_off()
+
+    Chart("views", _TITLE, draw, (1.2 * shape[1], 1.5 * shape[0])).save(folder / FILE)
+
+
+def saved_views(path: Path) -> Chart:
+    def draw(figure: Any) -> None:
+        from matplotlib.image import imread
+
+        picture, axes = imread(path), figure.subplots()
+        figure.set_size_inches(picture.shape[1] / DPI, picture.shape[0] / DPI)
+        axes.imshow(picture, interpolation="none")
+        axes.set_axis_off()
+
+    return Chart("views", _TITLE, draw)

@@ -12,13 +12,12 @@ import pytest
 
 from marl.cli import main
 from marl.config.layers import flag
-from marl.runs.statistics import gain_interval
 from marl.sweeps.plan import Plan
 from marl.sweeps.scheduler import Scheduler, Site, cores_used
 from marl.sweeps.sources import Grid, Search
 from marl.sweeps.summary import finished
-from marl.viz.report.comparison import grouped
 from marl.viz.report.record import Record
+from marl.viz.report.standings import grouped
 from tests.experience.test_workers import gone, wait_until
 from tests.helpers import BRIEF, ROOT, make_config, rows, weights
 from tests.stage import Stage
@@ -41,8 +40,12 @@ def test_a_grid_survives_an_interruption_and_answers_whether_negotiation_helps(t
     assert children and all(map(gone, children)) and not (run / "result.json").exists()
 
     assert main(["resume", f"{tmp_path}/sweep"]) == 0
-    low, high = map(float, re.search(r"rounds 1 +2 .* \+\S+ +(\S+) to (\S+)\n", capsys.readouterr().out).groups())
-    assert 0.6 < low <= high < 1  # silence costs 10 / 12 an episode
+    gain = float(re.search(r"rounds 1 +2 .* \+(\S+) +too few seeds to tell\n", capsys.readouterr().out)[1])
+    assert 0.6 < gain < 1  # silence costs 10 / 12 an episode
+    row = json.loads((tmp_path / "sweep/comparison.json").read_text())["rows"][1]
+    assert row["gain"] == pytest.approx(gain, 1e-3) and row["by_seed"]["0"] == Record.read(run).score
+    assert main(["report", f"{tmp_path}/sweep", f"--export={tmp_path}/paper"]) == 0
+    assert (tmp_path / "paper/comparison.csv").read_text() == (tmp_path / "sweep/comparison.csv").read_text()
     assert "gain over the first" in (tmp_path / "sweep/report.html").read_text()
     assert ", from step" in (run / "log.txt").read_text()
     assert weights(run).equal(weights(train(GAME, **settings, rounds=1)))
@@ -235,9 +238,3 @@ def test_an_axis_that_reports_usually_ignore_makes_groups(tmp_path):
         return list(grouped([Record(tmp_path, {"seed": s, "threads": t}, [], [], None) for s, t in runs]))
 
     assert groups((0, 1), (1, 2)) == ["all"] and groups((0, 1), (0, 2)) == ["threads 1", "threads 2"]
-
-
-def test_a_gains_interval_by_hand():
-    # Resampling two values gives each of them a quarter of the time, so the extremes are well over 2.5%.
-    assert gain_interval(np.array([10.0, 12.0]), np.array([1.0, 2.0])) == pytest.approx([8, 11])
-    assert gain_interval(np.array([10.0]), np.array([1.0, 2.0])) is None

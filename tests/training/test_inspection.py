@@ -10,8 +10,9 @@ import pytest
 import marl
 from marl.cli import main
 from marl.envs.builtins import STOCK
-from marl.runs.statistics import bootstrap_interval, interquartile_mean
-from tests.helpers import BRIEF, rows, saved
+from marl.training.environments import common_spec
+from marl.training.evaluation import Evaluator
+from tests.helpers import BRIEF, make_config, rows, saved
 from tests.stage import COMINGS_AND_GOINGS, Stage
 from tests.viz.test_gifs import play
 
@@ -58,13 +59,35 @@ def test_the_interval_is_that_of_the_mean(trained):
     result = marl.evaluate(trained, rounds=0)
     low, high = result["interval"]
     assert low < result["mean_return"] < high
-    assert high - low == pytest.approx(2 * 1.96 * result["std_return"] / 500**0.5, rel=0.12)
+    assert high - low == pytest.approx(2 * 1.96 * result["std_return"] / 500**0.5, rel=0.01)
 
 
-def test_the_interquartile_mean_by_hand():
-    assert interquartile_mean(np.array([100, 2, 1, 4, 3, 5, 6, -50])) == pytest.approx(3.5)
-    assert interquartile_mean(np.array([0, 6, 60])) == pytest.approx((0 + 4 * 6 + 60) / 6)
-    assert bootstrap_interval(np.array([1.0]), np.mean) is None
+def closing(run):
+    return json.loads((run.path / "result.json").read_text())["reports"][0]
+
+
+def test_closing_scores_have_luck_of_their_own_and_evaluations_share_theirs(train):
+    class Lottery(Stage):
+        def reset(self, seed=None, options=None):
+            self.prize = np.random.default_rng(seed).random()
+            return super().reset(seed, options)
+
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, dict.fromkeys(rewards, self.prize), *rest
+
+    runs = [train(Lottery, **BRIEF | {"eval_episodes": None}, seed=seed) for seed in (0, 1, 0)]
+    assert runs[0].mean_return == runs[2].mean_return != runs[1].mean_return
+    assert rows(runs[0], "evaluations") == rows(runs[1], "evaluations")
+    assert (closing(runs[0])["episodes"], rows(runs[0], "evaluations")[0]["episodes"]) == (100, 10)
+
+
+@pytest.mark.parametrize(
+    ("steps", "length", "episodes"), [(50_000, 250, 100), (50_000, 500, 50), (160_000, 500, 80), (50_000, 10_000, 10)]
+)
+def test_a_closing_score_of_long_episodes_stays_in_proportion_to_its_run(steps, length, episodes):
+    config = make_config(Stage)
+    assert Evaluator(common_spec(config), config, []).closing_episodes(steps, length) == episodes
 
 
 def test_the_command_prints_words_or_json(trained, capsys):

@@ -1,5 +1,6 @@
 """An analysis in words, as figures, and as a section of the report."""
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from marl.config.files import check_version
-from marl.runs.folder import replacing
 from marl.runs.logs import MALFORMED
-from marl.viz.report.markup import Markup, address, table, tag
+from marl.viz.charts import COLOURS, GREY, LARGE, Chart
+from marl.viz.report.markup import Grid, pictured, tag
+from marl.viz.report.tables import Table
 
 FILE = Path("analysis", "analysis.json")
-BLUE, GREY = "#3274d9", "#617184"
+BLUE = COLOURS[0]
 _CONDITIONS = {
     "intact": "offers intact",
     "muted": "muted",
@@ -28,10 +30,6 @@ _FIGURES = {
     "readable": "The share of each observed value's variance that can be read from what its agent says",
     "attention": "Mean weights of attention: on an agent's own past and, if windows are shared, on each speaker's",
 }
-
-
-def _figures_of(result: Mapping[str, Any]) -> list[str]:
-    return [name for name in _FIGURES if ("attention" if name == "attention" else "returns") in result]
 
 
 def in_words(result: Mapping[str, Any]) -> dict[str, str]:
@@ -64,7 +62,7 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
     return rows
 
 
-def section(run: Path, page_folder: Path) -> list[Markup]:
+def section(run: Path, page_folder: Path) -> list:
     if not (path := run / FILE).is_file():
         return []
     try:
@@ -73,26 +71,22 @@ def section(run: Path, page_folder: Path) -> list[Markup]:
         words = in_words(result)
     except MALFORMED as error:  # it is no reason to stop a run that has resumed
         return [tag("p", f"{FILE} cannot be read ({error}). `marl analyse` writes it again.")]
-    figures = [
-        tag(
-            "figure",
-            tag("img", src=address(path.with_name(f"{name}.png"), page_folder), alt=name),
-            tag("figcaption", _FIGURES[name]),
-        )
-        for name in _figures_of(result)
-    ]
-    return [tag("div", figures, class_="grid wide"), table(words.items())]
+    figures = [pictured(chart, path.with_name(f"{chart.name}.png"), page_folder) for chart in _charts(result)]
+    return [Grid(figures), Table("analysis", list(words.items()))]
 
 
 def write_figures(result: Mapping[str, Any], folder: Path) -> None:
-    from matplotlib.figure import Figure
+    for chart in _charts(result):
+        chart.save(folder / f"{chart.name}.png")
 
-    drawers = dict(zip(_FIGURES, (_returns, _radio, _influence, _readable, _attention), strict=True))
-    for name in _figures_of(result):
-        figure = Figure((6.4, 3.4), 150, layout="constrained")
-        drawers[name](figure, result)
-        with replacing(folder / f"{name}.png") as file:
-            figure.savefig(file, format="png")
+
+def _charts(result: Mapping[str, Any]) -> list[Chart]:
+    drawers = zip(_FIGURES.items(), (_returns, _radio, _influence, _readable, _attention), strict=True)
+    return [
+        Chart(name, title, functools.partial(draw, result=result), (LARGE[0], 2.9))
+        for (name, title), draw in drawers
+        if ("attention" if name == "attention" else "returns") in result
+    ]
 
 
 def _with_errors(rows: list[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +99,6 @@ def _returns(figure: Any, result: Mapping[str, Any]) -> None:
     axes.axvline(means[0], color=GREY, linewidth=0.8, linestyle="--")
     axes.errorbar(means, [_CONDITIONS[name] for name in result["returns"]], xerr=errors, fmt="o", color=BLUE, capsize=3)
     axes.set(xlabel="return per agent", ylim=(len(means) - 0.5, -0.5))
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _radio(figure: Any, result: Mapping[str, Any]) -> None:
@@ -114,20 +107,19 @@ def _radio(figure: Any, result: Mapping[str, Any]) -> None:
     for axes, key, labels in panels:
         axes.errorbar(labels, *_with_errors(result[key]), fmt="o-", color=BLUE, capsize=3)
         axes.set(xlabel="bits a value" if key == "by_bits" else "offers lost")
-        axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set(ylabel="return per agent")
 
 
 def _influence(figure: Any, result: Mapping[str, Any]) -> None:
     axes = _heat_map(figure, result["influence"], result["agents"], max(np.max(result["influence"]), 0.01), "change")
-    axes.set_xticks(range(len(result["agents"])), result["agents"], fontsize=8, rotation=45, ha="right")
+    axes.set_xticks(range(len(result["agents"])), result["agents"], rotation=45, ha="right")
     axes.set(xlabel="speaker", ylabel="listener")
 
 
 def _readable(figure: Any, result: Mapping[str, Any]) -> None:
     width = max(1, *map(len, result["readable"]))
     values = np.array([row + [None] * (width - len(row)) for row in result["readable"]], float)
-    axes = _heat_map(figure, values, result["agents"], 1, "$R^2$")
+    axes = _heat_map(figure, values, result["agents"], 1, "R²")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     axes.set(xlabel="entry of the flat observation (grey: constant)", ylabel="speaker", facecolor="#c9d1d9")
 
@@ -141,13 +133,13 @@ def _attention(figure: Any, result: Mapping[str, Any]) -> None:
     panels[0].set(xlabel="steps back", ylabel="step of the episode")
     panels[0].locator_params(integer=True)
     for axes in panels[1:]:
-        axes.set_xticks(range(len(agents)), agents, fontsize=8, rotation=45, ha="right")
-        axes.set_yticks(range(len(agents)), agents, fontsize=8)
+        axes.set_xticks(range(len(agents)), agents, rotation=45, ha="right")
+        axes.set_yticks(range(len(agents)), agents)
         axes.set(xlabel="speaker", ylabel="listener")
 
 
 def _heat_map(figure: Any, values: Any, agents: list[str], most: float, unit: str) -> Any:
     axes = figure.subplots()
     figure.colorbar(axes.imshow(values, "Blues", aspect="auto", interpolation="nearest", vmin=0, vmax=most), label=unit)
-    axes.set_yticks(range(len(agents)), agents, fontsize=8)
+    axes.set_yticks(range(len(agents)), agents)
     return axes

@@ -1,113 +1,88 @@
-"""The page for several runs. Those that differ only in their seeds form a group."""
+"""The page for several runs."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import itertools
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from marl.runs.statistics import bootstrap_interval, gain_interval, interquartile_mean
-from marl.viz.report.charts import Series, interval_chart, key, line_chart
-from marl.viz.report.markup import address, page, table, tag
+from marl.runs.statistics import FEWEST_SEEDS, median_rank
+from marl.viz.charts import LARGE, Chart, Series, curves, dots
+from marl.viz.report.markup import Grid, Page, Shown, address, key, tag
 from marl.viz.report.record import Record
-from marl.viz.report.single import as_text
+from marl.viz.report.standings import RETURN, Standing, grouped, measures, standings, table_of
+from marl.viz.report.tables import Table
 
-_NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout", "device"}
-_NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
+MOST_CHARTS, MOST_GROUPS = 12, 40  # the table has them all
 _METHOD = (
-    "A run's score is its best checkpoint's mean return per agent, on seeds that did not choose it. A group's is the "
-    "interquartile mean over its runs, with a 95% bootstrap interval. Its gain is over the first group, and is unclear "
-    "if that interval holds 0. With few seeds, these intervals are too narrow."
+    "Each run gives its closing score, on episodes that did not choose its checkpoint. Returns are per agent. A gain "
+    "is the median difference between a run of the group and a run of the first. Intervals go by rank, and state the "
+    "coverage that so many seeds can give. Each verdict is at 5%, with no allowance for how many there are."
 )
-STANDINGS = ["group", "runs", "interquartile mean", "95% interval", "gain over the first", "95% interval"]
 
 
-@dataclass(frozen=True)
-class Standing:
-    label: str
-    scores: np.ndarray
-    baseline: np.ndarray | None  # the first group's scores, unless this is that group
-
-    @property
-    def summary(self) -> tuple[np.ndarray, float, list[float] | None]:
-        return self.scores, interquartile_mean(self.scores), bootstrap_interval(self.scores, interquartile_mean)
-
-    def row(self) -> list[str]:
-        scores, middle, interval = self.summary
-        gain = ["", ""]
-        if self.baseline is not None and len(scores) and len(self.baseline):
-            gain = [f"{middle - interquartile_mean(self.baseline):+.4g}", _span(gain_interval(scores, self.baseline))]
-        return [self.label, str(len(scores)), f"{middle:.4g}" if len(scores) else "none yet", _span(interval), *gain]
-
-
-def standings(records: list[Record]) -> list[Standing]:
+def comparison_page(records: list[Record], folder: Path) -> Page:
     groups = grouped(records)
-    scores = [np.array([each.score for each in members if each.score is not None]) for members in groups.values()]
-    return [Standing(label, scores[index], scores[0] if index else None) for index, label in enumerate(groups)]
-
-
-def comparison_page(records: list[Record], folder: Path) -> str:
-    groups, ranked = grouped(records), standings(records)
-    summaries = [standing.summary for standing in ranked]
-    rows = [[key(index, standing.label), *standing.row()[1:]] for index, standing in enumerate(ranked)]
-    figures = [interval_chart("Score of each run", summaries)] if all(len(each[0]) for each in summaries) else []
-    curves = {"eval_return": "Evaluation return, by step", "return": "Training return, by step"}
-    if teams := list(dict.fromkeys(name for each in records for name in each.metrics_under("eval_return_by_team/"))):
-        # Between rivals, the mean over all agents may never move.
-        curves = {name: f"Evaluation return of {name.partition('/')[2]}, by step" for name in teams[:4]}
-    for metric, title in curves.items():
-        figures += line_chart(title, [_band(label, members, metric) for label, members in groups.items()], 540, 240)
-    runs = [_run_row(record, label, folder) for label, members in groups.items() for record in members]
-    return page(
+    ranked = standings(groups)
+    table, keys = table_of(ranked), [key(index, label) for index, label in enumerate(groups)]
+    keyed = [[row[0], group, *row[2:]] for row, group in zip(table.rows, itertools.cycle(keys))]
+    sections = {"Each seed": _dots(ranked), "Learning": _curves(groups)}
+    return Page(
         f"{len(records)} runs compared",
-        tag("p", _METHOD),
-        table(rows, STANDINGS),
-        tag("h2", "Scores and learning"),
-        tag("div", figures, class_="grid wide"),
-        tag("h2", "Runs"),
-        table(runs, ["run", "group", "seed", "steps", "score"]),
+        [
+            tag("p", _METHOD),
+            Shown(table, tag("div", replace(table, rows=keyed))),
+            [[tag("h2", title), Grid(charts)] for title, charts in sections.items() if charts],
+            tag("h2", "Runs"),
+            _runs(groups, folder),
+        ],
     )
 
 
-def grouped(records: list[Record]) -> dict[str, list[Record]]:
-    """Each group is named by the settings in which the runs differ."""
-    groups = _grouped(records, ignoring=_NO_BEARING)
-    seeds = [[record.config.get("seed") for record in members] for members in groups.values()]
-    # Where a seed comes twice, one of those lesser settings is what is being compared.
-    return groups if all(len(set(own)) == len(own) for own in seeds) else _grouped(records, ignoring={"seed"})
+def _dots(ranked: list[Standing]) -> list[Chart]:
+    charts = []
+    for measure, own in itertools.groupby(ranked, lambda each: each.measure):
+        first = enumerate(itertools.islice(own, MOST_GROUPS))
+        rows = {index: (each.group, each.values, median) for index, each in first if (median := each.median)}
+        if len({value for _, values, _ in rows.values() for value in values}) > (measure != RETURN):
+            unit = "return per agent" if measure == RETURN else measure
+            charts.append(dots(f"seeds_{measure}", unit[0].upper() + unit[1:], unit, rows))
+    return charts[:MOST_CHARTS]
 
 
-def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record]]:
-    names = dict.fromkeys(name for record in records for name in record.config if name not in ignoring)
-    differing = [name for name in names if len({_shown(record, name) for record in records}) > 1]
-    groups = defaultdict(list)
-    for record in records:
-        groups[", ".join(f"{name} {_shown(record, name)}" for name in differing) or "all"].append(record)
-    return groups
-
-
-def _span(interval: list[float] | None) -> str:
-    return f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else "needs two seeds"
-
-
-def _shown(record: Record, name: str) -> str:
-    value = record.config.get(name)
-    # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
-    return f"{value:.2g}" if name == "minutes" and isinstance(value, float) else as_text(value)
+def _curves(groups: dict[str, list[Record]]) -> list[Chart]:
+    titles = {"eval_return": "Evaluation return per agent", "return": "Training return per agent"}
+    records, shown = itertools.chain(*groups.values()), list(groups.items())[:MOST_GROUPS]
+    if teams := list(dict.fromkeys(name for each in records for name in each.metrics_under("eval_return_by_team/"))):
+        # Between rivals, the mean over all agents may never move.
+        titles = {name: f"Evaluation return of {name.partition('/')[2]}" for name in teams[:4]}
+    return [
+        chart
+        for metric, title in titles.items()
+        for chart in curves(metric, title, [_band(*group, metric) for group in shown], LARGE)
+    ]
 
 
 def _band(label: str, members: list[Record], metric: str) -> Series:
-    """Over the steps that all the runs cover."""
-    curves = [curve for record in members if len((curve := record.curve(metric))[0])]
-    if not curves or (first := max(xs[0] for xs, _ in curves)) > (last := min(xs[-1] for xs, _ in curves)):
+    """The median and its interval, over the steps that all the runs cover."""
+    lines = [curve for record in members if len((curve := record.curve(metric))[0])]
+    if not lines or (first := max(xs[0] for xs, _ in lines)) > (last := min(xs[-1] for xs, _ in lines)):
         return Series(label, np.zeros(0), np.zeros(0))
-    steps = np.linspace(first, last, min(100, *(len(xs) for xs, _ in curves)))
-    values = np.stack([np.interp(steps, *curve) for curve in curves], -1)  # [step, run]
-    band = bootstrap_interval(values, interquartile_mean)
-    return Series(label, steps, interquartile_mean(values), None if band is None else np.array(band))
+    steps = np.linspace(first, last, min(100, *(len(xs) for xs, _ in lines)))
+    values, rank = np.sort([np.interp(steps, *line) for line in lines], 0), median_rank(len(lines))[0]  # [run, step]
+    return Series(label, steps, np.median(values, 0), values[[rank - 1, -rank]] if len(lines) >= FEWEST_SEEDS else None)
 
 
-def _run_row(record: Record, label: str, folder: Path) -> list:
-    link = tag("a", record.name, href=address(record.folder / "report.html", folder))
-    score = "none yet" if record.score is None else f"{record.score:.4g}" + " (unfinished)" * (record.result is None)
-    return [link, label, record.config.get("seed"), f"{record.last.get('step', 0):,}", score]
+def _runs(groups: dict[str, list[Record]], folder: Path) -> Shown:
+    rows: list[list[Any]] = []
+    data, links = [], []
+    for label, record in ((label, record) for label, members in groups.items() for record in members):
+        seed, steps, finished = record.config.get("seed"), record.last.get("step", 0), record.result is not None
+        score = "none yet" if record.score is None else f"{record.score:.4g}" + " (unfinished)" * (not finished)
+        rows.append([record.name, label, seed, f"{steps:,}", score])
+        facts = {"run": record.name, "group": label, "seed": seed, "steps": steps, "finished": finished}
+        data.append(facts | {"seconds": record.last.get("seconds")} | measures(record))
+        links.append([tag("a", record.name, href=address(record.folder / "report.html", folder)), *rows[-1][1:]])
+    table = Table("runs", rows, ["run", "group", "seed", "steps", "return"], data)
+    return Shown(table, tag("div", replace(table, rows=links)))

@@ -1,11 +1,15 @@
-"""HTML in which anything that is not already markup is escaped."""
+"""A report's page, as HTML in which anything that is not already markup is escaped."""
 
 import html
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+
+from marl.viz.charts import Chart, colour
+from marl.viz.report.tables import Table
 
 _STYLE = """
 :root { color-scheme: light dark; --paper: #f6f8fa; --card: #fff; --ink: #1d2630; --faint: #617184; --line: #dde3ea }
@@ -16,17 +20,16 @@ body { font: 15px/1.45 system-ui, sans-serif; background: var(--paper); color: v
 h1 { margin: 0 } h2 { margin: 32px 0 10px; font-size: 19px } a { color: #3f82e0 }
 p, small, figcaption, th { color: var(--faint) } p { margin: 4px 0 14px }
 .grid { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)) }
-.wide { grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); margin-bottom: 12px }
+.wide { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); margin-bottom: 12px }
 .figures { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)) } .figures b { display: block; font-size: 24px }
 figure, .card { background: var(--card); border: 1px solid var(--line); border-radius: 8px; margin: 0; padding: 12px }
 .card { overflow-x: auto } .card + .card { margin-top: 12px }
 figcaption b { color: var(--ink); margin-right: 10px } figcaption span { margin-right: 10px; display: inline-block }
 img, svg { width: 100%; display: block } img { border-radius: 4px; margin-bottom: 6px }
-svg text { fill: var(--faint); font-size: 11px } .rule { stroke: var(--line) }
+svg text { fill: var(--faint) !important; font-family: inherit !important }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; overflow-wrap: break-word }
 th, td { text-align: left; padding: 4px 14px 4px 0; font-weight: normal; vertical-align: top }
 tr + tr { border-top: 1px solid var(--line) }
-.bar { display: flex; height: 20px; border-radius: 4px; overflow: hidden; margin-bottom: 8px }
 .settings { columns: 300px; font: 13px/1.6 ui-monospace, monospace }
 i { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin-right: 5px }
 """
@@ -36,30 +39,84 @@ class Markup(str):
     """Text that is safe to put in a page as it is."""
 
 
+@dataclass(frozen=True)
+class Shown:
+    """A chart or a table that the page shows in another way."""
+
+    exported: Chart | Table
+    markup: Markup
+
+
+@dataclass(frozen=True)
+class Grid:
+    charts: list[Any]
+    wide: bool = True
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    parts: list[Any]  # markup, charts, tables, those above, and lists of them
+
+    def html(self) -> str:
+        viewport = tag("meta", name="viewport", content="width=device-width, initial-scale=1")
+        head = [tag("meta", charset="utf-8"), viewport, tag("title", self.title), tag("style", Markup(_STYLE))]
+        body = tag("body", tag("h1", self.title), self.parts)
+        return "<!doctype html>\n" + tag("html", tag("head", head), body, lang="en")
+
+    def exports(self) -> Iterator[Chart | Table]:
+        return _exports(self.parts)
+
+
+def _exports(part: Any) -> Iterator[Chart | Table]:
+    match part:
+        case list(inner) | Grid(inner):
+            yield from (each for child in inner for each in _exports(child))
+        case Shown(exported) | (Chart() | Table() as exported):
+            yield exported
+
+
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """A child may be a list of children. In an attribute's name, `_` stands for `-`."""
+    """In an attribute's name, `_` stands for `-`."""
     written = "".join(f' {key.strip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
-    return Markup(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{_joined(children)}</{name}>"))
+    return Markup(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{_html([*children])}</{name}>"))
 
 
-def _joined(children: Iterable[Any]) -> str:
-    return "".join(
-        _joined(child) if isinstance(child, list) else child if isinstance(child, Markup) else html.escape(str(child))
-        for child in children
-    )
+def _html(part: Any) -> str:
+    match part:
+        case Markup():
+            return part
+        case list():
+            return "".join(map(_html, part))
+        case Shown():
+            return part.markup
+        case Grid():
+            return tag("div", part.charts, class_="grid wide" if part.wide else "grid")
+        case Table():
+            head = [_row("th", part.headings)] if part.headings else []
+            return tag("div", tag("table", head, [_row("td", row) for row in part.rows]), class_="card")
+        case Chart():
+            box = "0 0 {:g} {:g}".format(*(72 * inches for inches in part.size))
+            picture = tag("svg", Markup(part.svg()), viewBox=box, role="img", aria_label=part.title)
+            keys = [key(*each) for each in (part.legend or {}).items()]
+            return tag("figure", tag("figcaption", tag("b", part.title), keys), picture)
+    return html.escape(str(part))
 
 
-def table(rows: Iterable[Iterable[Any]], headings: Iterable[str] = ()) -> Markup:
-    head = [tag("tr", cells)] if (cells := [tag("th", heading) for heading in headings]) else []
-    return tag("div", tag("table", head, [tag("tr", [tag("td", cell) for cell in row]) for row in rows]), class_="card")
+def _row(kind: str, cells: Iterable[Any]) -> Markup:
+    return tag("tr", [tag(kind, cell) for cell in cells])
+
+
+def key(index: int, text: str) -> Markup:
+    return tag("span", tag("i", style=f"background: {colour(index)}"), text)
+
+
+def pictured(chart: Chart, path: Path, page_folder: Path, **attributes: Any) -> Shown:
+    """For a chart that is already a file, and need not be drawn at every refresh."""
+    image = tag("img", src=address(path, page_folder), alt=chart.name, **attributes)
+    return Shown(chart, tag("figure", image, tag("figcaption", chart.title)))
 
 
 def address(path: Path, page_folder: Path) -> str:
     """Relative, so that a folder can be moved. The dot keeps a name with a colon from being read as a scheme."""
     return "./" + quote(os.fsencode(Path(os.path.relpath(path.resolve(), page_folder.resolve())).as_posix()))
-
-
-def page(title: str, *body: Any) -> str:
-    viewport = tag("meta", name="viewport", content="width=device-width, initial-scale=1")
-    head = tag("head", tag("meta", charset="utf-8"), viewport, tag("title", title), tag("style", Markup(_STYLE)))
-    return "<!doctype html>\n" + tag("html", head, tag("body", tag("h1", title), *body), lang="en")

@@ -14,6 +14,10 @@ from marl.runs.migrations import completed_config
 from marl.runs.wording import in_words, score_of
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 @dataclass(frozen=True)
 class Record:
     folder: Path
@@ -45,10 +49,17 @@ class Record:
         return self.metrics[-1] if self.metrics else {}
 
     @property
+    def reports(self) -> list[dict[str, Any]]:
+        """For each environment: the closing score's or, until there is one, the latest evaluation's."""
+        if self.result:
+            return self.result["reports"]
+        return [row for row in self.evaluations if row["step"] == self.evaluations[-1]["step"]]
+
+    @property
     def score(self) -> float | None:
-        """The closing score or, until there is one, the latest evaluation's."""
-        _, scores = self.curve("eval_score" if self.config["opponent"] else "eval_return")
-        return score_of(self.result) if self.result else scores[-1] if len(scores) else None
+        if self.result:
+            return score_of(self.result)
+        return float(np.mean(list(map(score_of, self.reports)))) if self.reports else None
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         points = np.array([(row["step"], row[metric]) for row in self.metrics if metric in row], float).reshape(-1, 2)

@@ -1,16 +1,16 @@
 """The page for one run."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from marl.runs.wording import in_words
 from marl.viz import views
+from marl.viz.charts import COLOURS, LARGE, Series, curves, shares
 from marl.viz.recordings import list_gifs
 from marl.viz.report import analysis
-from marl.viz.report.charts import COLOURS, Series, colour, key, line_chart
-from marl.viz.report.markup import Markup, address, page, table, tag
-from marl.viz.report.record import Record
+from marl.viz.report.markup import Grid, Markup, Page, Shown, address, pictured, tag
+from marl.viz.report.record import Record, as_text
+from marl.viz.report.tables import Table
 
 _ONE_LINE_CHARTS = {
     "eval_distance": "Distance in evaluation, m",
@@ -33,37 +33,31 @@ _TASKS = {"collect": "collecting", "update": "updating", "evaluate": "evaluating
 _GIF_KINDS = {"": "training", "eval": "evaluation", "best": "best checkpoint", "latest": "latest checkpoint"}
 
 
-def run_page(record: Record, folder: Path) -> str:
+def run_page(record: Record, folder: Path) -> Page:
     config = record.config
     about = ", ".join(f"{name} {as_text(config.get(name))}" for name in ("rounds", "history", "topology", "seed"))
-    sections = {
+    sections: dict[str, list] = {
         "Learning": _curves(record),
         "Evaluation": _evaluations(record),
         "What an agent sees": _views(record, folder),
         "What is said": analysis.section(record.folder, folder),
         "Time": _time(record),
         "Episodes": _gallery(record, folder),
-        "Settings": [tag("div", [_setting(*item) for item in config.items()], class_="card settings")],
+        "Settings": [_settings(config)],
     }
-    return page(
-        record.name,
-        tag("p", f"{config.get('algo')} on {as_text(config.get('env'))}: {about}"),
-        _headline(record),
-        [[tag("h2", title), parts] for title, parts in sections.items() if parts],
-    )
+    top = [tag("p", f"{config.get('algo')} on {as_text(config.get('env'))}: {about}"), _headline(record)]
+    return Page(record.name, [top, [[tag("h2", title), parts] for title, parts in sections.items() if parts]])
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _setting(name: str, value: Any) -> Markup:
-    return tag("div", tag("small", name, " "), as_text(value))
+def _settings(config: dict[str, Any]) -> Shown:
+    rows = [(name, value if type(value) in (int, float) else as_text(value)) for name, value in config.items()]
+    lines = [tag("div", tag("small", name, " "), value) for name, value in rows]
+    return Shown(Table("settings", rows), tag("div", lines, class_="card settings"))
 
 
 def _headline(record: Record) -> Markup:
     last, (minutes, seconds) = record.last, divmod(round(record.last.get("seconds", 0)), 60)
-    final: dict = [{}, *(record.result["reports"][:1] if record.result else record.evaluations)][-1]
+    final: dict = next(iter(record.reports), {})
     figures = {
         **{f"team {team}": f"{score:.4g}" for team, score in list(final.get("returns_by_team", {}).items())[:6]},
         "score per agent" if record.result else "latest evaluation; the run has not finished": (
@@ -77,33 +71,35 @@ def _headline(record: Record) -> Markup:
     return tag("div", cards, class_="grid figures")
 
 
-def _curves(record: Record) -> list[Markup]:
+def _curves(record: Record) -> list[Grid]:
+    def family(prefix: str, word: str = "") -> list[Series]:
+        names = record.metrics_under(prefix)[: len(COLOURS)]
+        return [Series(word + name.removeprefix(prefix), *record.curve(name)) for name in names]
+
     large, small = [], []
-    for prefix, title in (("eval_return_by_team/", "in evaluation"), ("return_by_team/", "in training")):
-        names = record.metrics_under(prefix)[: len(COLOURS)]
-        teams = [Series(name.removeprefix(prefix), *record.curve(name)) for name in names]
-        large += line_chart(f"Each team's return per agent, {title}", teams, 540, 240)
-    for metric, title in (("return", "Return per agent, by step"), ("episode_length", "Episode length")):
+    for prefix, when in (("eval_return_by_team/", "evaluation"), ("return_by_team/", "training")):
+        large += curves(prefix, f"Each team's return per agent, in {when}", family(prefix), LARGE)
+    for metric, title in (("return", "Return per agent"), ("episode_length", "Episode length")):
         both = [Series("training", *record.curve(metric)), Series("evaluation", *record.curve(f"eval_{metric}"))]
-        large += line_chart(title, both, 540, 240)
+        large += curves(metric, title, both, LARGE)
     for prefix, (title, word) in _FAMILIES.items():
-        names = record.metrics_under(prefix)[: len(COLOURS)]
-        small += line_chart(title, [Series(word + name.removeprefix(prefix), *record.curve(name)) for name in names])
+        small += curves(prefix, title, family(prefix, word))
     for metric, title in _ONE_LINE_CHARTS.items():
-        small += line_chart(title, [Series("", *record.curve(metric))])
-    return [tag("div", large, class_="grid wide"), tag("div", small, class_="grid")] if large or small else []
+        small += curves(metric, title, [Series("", *record.curve(metric))])
+    return [Grid(large), Grid(small, wide=False)] if large or small else []
 
 
-def _evaluations(record: Record) -> list[Markup]:
-    parts = []
+def _evaluations(record: Record) -> list[Markup | Table]:
+    parts: list[Markup | Table] = []
     if record.result:
         name, step = record.result.get("checkpoint", "best"), record.result["step"]
         parts.append(tag("p", f"The {name} checkpoint, of step {step:,}, on seeds that did not choose it."))
-        parts += [table(in_words(report).items()) for report in record.result["reports"]]
+        parts += [Table("score", list(in_words(report).items()), data=[report]) for report in record.reports]
     if record.evaluations:
         rows = list(map(_evaluation_row, record.evaluations))
         columns = list(dict.fromkeys(name for row in rows for name in row))
-        parts.append(table([[row.get(name, "") for name in columns] for row in rows], columns))
+        cells = [[row.get(name, "") for name in columns] for row in rows]
+        parts.append(Table("evaluations", cells, columns, record.evaluations))
     return parts
 
 
@@ -123,23 +119,18 @@ def _evaluation_row(report: dict[str, Any]) -> dict[str, str]:
     return row
 
 
-def _views(record: Record, folder: Path) -> list[Markup]:
+def _views(record: Record, folder: Path) -> list[Shown]:
     if not (path := record.folder / views.FILE).is_file():
         return []
-    image = tag("img", src=address(path, folder), alt="views", style="width: auto; max-width: 100%")
-    return [
-        tag("figure", image, tag("figcaption", "From a recent batch. A lone channel is darker where it is higher."))
-    ]
+    return [pictured(views.saved_views(path), path, folder, style="width: auto; max-width: 100%; max-height: 800px")]
 
 
-def _time(record: Record) -> list[Markup]:
+def _time(record: Record) -> list:
     if not (total := record.last.get("seconds")):
         return []
     seconds = {word: record.last.get(f"time/{task}_s", 0) for task, word in _TASKS.items()}
     seconds["the rest"] = max(0, total - sum(seconds.values()))
-    bars = [tag("div", style=f"flex: {s / total:.4f}; background: {colour(i)}") for i, s in enumerate(seconds.values())]
-    keys = [key(i, f"{word} {s:.1f} s ({s / total:.0%})") for i, (word, s) in enumerate(seconds.items())]
-    return [tag("figure", tag("div", bars, class_="bar"), tag("figcaption", keys))]
+    return [shares("time", "Where it went", {f"{word} {s:.1f} s ({s / total:.0%})": s for word, s in seconds.items()})]
 
 
 def _gallery(record: Record, folder: Path) -> list[Markup]:

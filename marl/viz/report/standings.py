@@ -1,0 +1,147 @@
+"""How groups of runs compare, on every number that their closing scores hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from marl.runs.statistics import TOO_FEW, Estimate, gain_of, median_of, verdict
+from marl.runs.wording import score_of
+from marl.viz.report.record import Record, as_text
+from marl.viz.report.tables import Table
+
+RETURN = "return"
+_NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout", "device"}
+_NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
+_HEADINGS = ["measure", "group", "seeds", "median", "interval", "gain over the first", "interval", "verdict"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Of one group, on one measure."""
+
+    measure: str
+    group: str
+    by_seed: dict[Any, float]
+    baseline: "Standing | None"  # the first group's, unless this is that group
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.array(list(self.by_seed.values()))
+
+    @property
+    def median(self) -> Estimate | None:
+        return median_of(self.values) if self.by_seed else None
+
+    @property
+    def gain(self) -> Estimate | None:
+        if not (self.by_seed and self.baseline and self.baseline.by_seed):
+            return None
+        return gain_of(self.values, self.baseline.values)
+
+    @property
+    def verdict(self) -> str | None:
+        if self.baseline is None:
+            return None
+        return TOO_FEW if (gain := self.gain) is None else verdict(gain, len(self.by_seed), len(self.baseline.by_seed))
+
+    def row(self) -> list[str]:
+        median, gain = self.median, self.gain
+        cells = [f"{median.value:.4g}", _span(median)] if median else ["none yet", ""]
+        cells += [f"{gain.value:+.4g}", _span(gain)] if gain else ["", ""]
+        return [self.measure * (not self.baseline), self.group, str(len(self.by_seed)), *cells, self.verdict or ""]
+
+    def data(self) -> dict[str, Any]:
+        values = self.values
+        return {
+            "measure": self.measure,
+            "group": self.group,
+            "seeds": len(values),
+            "mean": float(values.mean()) if len(values) else None,
+            "std": float(values.std(ddof=1)) if len(values) > 1 else None,
+            **_columns("median", self.median),
+            **_columns("gain", self.gain),
+            "verdict": self.verdict,
+        }
+
+
+def _span(estimate: Estimate) -> str:
+    if estimate.coverage is None:
+        return ""
+    return f"{estimate.low:.4g} to {estimate.high:.4g} ({int(100 * estimate.coverage + 1e-9)}%)"
+
+
+def _columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    parts = asdict(estimate) if estimate else {}
+    return {name: parts.get("value")} | {f"{name}_{part}": parts.get(part) for part in ("low", "high", "coverage")}
+
+
+def standings(groups: Mapping[str, list[Record]]) -> list[Standing]:
+    """Measure by measure, with the return first."""
+    measured = {label: [(each.config.get("seed"), measures(each)) for each in runs] for label, runs in groups.items()}
+    every, result = [own for runs in measured.values() for _, own in runs], []
+    for name in dict.fromkeys([RETURN, *(name for own in every for name in own)]):
+        if name == "episode length" and len({own.get(name) for own in every}) == 1:
+            continue
+        first = None
+        for label, runs in measured.items():
+            result.append(Standing(name, label, _by_seed(runs, name), first))
+            first = first or result[-1]
+    return result
+
+
+def table_of(ranked: list[Standing]) -> Table:
+    return Table("comparison", [each.row() for each in ranked], _HEADINGS, [each.data() for each in ranked])
+
+
+def _by_seed(runs: list[tuple[Any, dict[str, float]]], name: str) -> dict[Any, float]:
+    """Runs that repeat a seed are no further evidence, and count as one."""
+    values = defaultdict(list)
+    for seed, own in runs:
+        if name in own:
+            values[seed].append(own[name])
+    return {seed: float(np.mean(each)) for seed, each in values.items()}
+
+
+def measures(record: Record) -> dict[str, float]:
+    reports = record.reports
+    found = {} if record.score is None else {RETURN: record.score}
+    for report in reports:
+        place = f" on {report['env']}" * (len(reports) > 1)
+        found |= {name + place: value for name, value in _measures_in(report) if place or name != RETURN}
+    return found
+
+
+def _measures_in(report: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    yield RETURN, score_of(report)
+    yield from ((f"return of {team}", own) for team, own in report.get("returns_by_team", {}).items())
+    if "distance" in report:
+        yield from (("distance, m", report["distance"]), ("fall rate", report["fall_rate"]))
+    for name, values in report["info"].items():
+        yield from ((f"info {name}, {kind}", values[kind]) for kind in ("final", "mean"))
+    yield "episode length", report["length"]["mean"]
+
+
+def grouped(records: list[Record]) -> dict[str, list[Record]]:
+    """Runs that differ only in their seeds form a group, named by the settings in which it differs from the others."""
+    groups = _grouped(records, ignoring=_NO_BEARING)
+    seeds = [[record.config.get("seed") for record in members] for members in groups.values()]
+    # Where a seed comes twice, one of those lesser settings is what is being compared.
+    return groups if all(len(set(own)) == len(own) for own in seeds) else _grouped(records, ignoring={"seed"})
+
+
+def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record]]:
+    names = dict.fromkeys(name for record in records for name in record.config if name not in ignoring)
+    differing = [name for name in names if len({_shown(record, name) for record in records}) > 1]
+    groups = defaultdict(list)
+    for record in records:
+        groups[", ".join(f"{name} {_shown(record, name)}" for name in differing) or "all"].append(record)
+    return groups
+
+
+def _shown(record: Record, name: str) -> str:
+    value = record.config.get(name)
+    # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
+    return f"{value:.2g}" if name == "minutes" and isinstance(value, float) else as_text(value)
