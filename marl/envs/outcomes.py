@@ -1,6 +1,7 @@
 """Reads the rewards and flags that someone else's `step` returned, and refuses what could be misread."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -54,7 +55,9 @@ def is_several(value: Any) -> bool:
     """As opposed to one reward or flag for all."""
     if isinstance(value, Mapping):
         return True
-    return len(value) > 1 if isinstance(value, list | tuple) else np.prod(np.shape(value)) > 1
+    if isinstance(value, list | tuple):
+        return len(value) > 1
+    return not np.isscalar(value) and math.prod(np.shape(value)) > 1
 
 
 @contextlib.contextmanager

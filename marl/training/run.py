@@ -243,8 +243,7 @@ def _closing_plan(training: Training) -> tuple[int, int]:
     """How many episodes, and their seed. That follows the run's, or all of a sweep's runs would have the same luck."""
     config, folder = training.config, training.path
     if version_of(folder / "config.toml") == 1:  # it keeps the score that it had
-        return config.eval_episodes or default_episodes(evaluation_environments(config)), derive_seed(
-            Purpose.FINAL_SCORE
-        )
+        episodes = config.eval_episodes or default_episodes(evaluation_environments(config))
+        return episodes, derive_seed(Purpose.FINAL_SCORE)
     length = max((row["length"]["mean"] for row in read_rows(folder, "evaluations")), default=1)
     return training.evaluator.closing_episodes(training.steps, length), derive_seed(config.seed, Purpose.FINAL_SCORE)
