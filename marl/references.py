@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -40,6 +41,13 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"{reference} is not a function or a class.")
     return found
+
+
+def named_classes(package: str) -> dict[str, Any]:
+    """Every class in one of our packages that gives itself a `name`, so that a new one needs no row in a table."""
+    files = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    found = [each for file in files for each in vars(importlib.import_module(f"{package}.{file.name}")).values()]
+    return {name: kind for kind in found if isinstance(kind, type) and isinstance(name := vars(kind).get("name"), str)}
 
 
 def is_code(thing: object) -> bool:

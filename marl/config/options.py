@@ -162,5 +162,6 @@ CURVE = Kind(
 CODE = Kind("a function or its name (module:name, file.py:name)", _code, "str | Callable[..., Any]")
 ENV = Kind("an environment's id, or a function that makes one", lambda v: v if callable(v) else _text(v), CODE.hint)
 ALGORITHM = Kind("an algorithm's name, or its class", ENV.read, "str | type[algorithms.Algorithm]")
+PROTOCOL = Kind("a protocol's name, or a function that makes one", ENV.read, CODE.hint)
 NEAREST = Kind("nearest:K", lambda value: _require(re.fullmatch(r"nearest:[1-9]\d*", str(value)), value), "str")
 SCHEDULE = one_of("constant", "linear", "cosine")

@@ -19,6 +19,7 @@ from marl.config.options import (
     NOT_NEGATIVE,
     OPPONENTS,
     POSITIVE,
+    PROTOCOL,
     SCHEDULE,
     STAGES,
     SWITCH,
@@ -113,7 +114,7 @@ class PolicyConfig:
     topology: Code | Mapping[str, list[str]] | None = option(
         None, NONE | one_of("line", "ring", "full") | NEAREST | TABLE | CODE,
         "who hears whom: line, ring, full, nearest:K or your own; none takes the environment's, else full")
-    protocol: Code = option("negotiate", one_of("negotiate", "commnet", "tarmac") | CODE,
+    protocol: Code = option("negotiate", PROTOCOL,
         "negotiate sends proposals with its messages; commnet and tarmac only messages; or your own: (sizes) -> module")
     message_size: int = option(8, count(0, MOST_UNITS), "learned values sent with each proposal")
     anneal_mean: float = option(0.8, FRACTION, "mean factor by which the revision rate falls each round")

@@ -1,6 +1,8 @@
-"""The marl/... environments. A new one is a file in this package, and a row here."""
+"""The marl/... environments. A game is any class in marl/envs/games/ with a `name`, and a line `about` it."""
 
 from typing import Literal, NamedTuple
+
+from marl import references
 
 
 class Builtin(NamedTuple):
@@ -16,36 +18,10 @@ def _simulated(name: str, stock: str) -> Builtin:
 
 
 BUILTINS = {
-    "marl/rendezvous-v0": Builtin(
-        "game", "marl.envs.games.guessing:Rendezvous", "two agents each see a number, and both must say the mean"
-    ),
-    "marl/relay-v0": Builtin(
-        "game", "marl.envs.games.guessing:Relay", "only the first agent on a line sees the target, and all must say it"
-    ),
-    "marl/levers-v0": Builtin(
-        "game", "marl.envs.games.levers:Levers", "five strangers must each pull a different lever"
-    ),
-    "marl/recall-v0": Builtin(
-        "game", "marl.envs.games.recall:Recall", "only an agent's own past reward tells it which arm pays"
-    ),
-    "marl/delayed-cue-v0": Builtin(
-        "game", "marl.envs.games.cue:DelayedCue", "a cue is shown five steps before it is needed"
-    ),
-    "marl/junction-v0": Builtin(
-        "game", "marl.envs.games.junction:Junction", "cars that cannot see each other share a crossroads"
-    ),
-    "marl/hunt-v0": Builtin(
-        "game", "marl.envs.games.hunt:Hunt", "the hunter that finds the prey must tell the others where"
-    ),
-    "marl/cheap-talk-v0": Builtin(
-        "game", "marl.envs.games.rivals:CheapTalk", "a speaker who knows the truth wants the listener to overshoot it"
-    ),
-    "marl/trade-v0": Builtin(
-        "game", "marl.envs.games.rivals:Trade", "a seller with a private cost meets a buyer with a private value"
-    ),
-    "marl/bargain-v0": Builtin(
-        "game", "marl.envs.games.bargain:Bargain", "two take turns to offer a split of a shrinking pie"
-    ),
+    name: Builtin("game", references.describe(game), game.about)
+    for name, game in references.named_classes("marl.envs.games").items()
+}
+BUILTINS |= {  # by reference, since these are slow to import
     "marl/bipedal-legs-v0": Builtin(
         "pettingzoo", "marl.envs.legs:bipedal_legs", "BipedalWalker-v3 with an agent for each leg"
     ),

@@ -52,6 +52,8 @@ class _Messages(nn.Module):
 class CommNet(_Messages):
     """c is the mean of the messages that arrived."""
 
+    name, least_message = "commnet", 1
+
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         super().__init__(groups, config, shape, config.message_size + shape.shared)
 
@@ -61,6 +63,8 @@ class CommNet(_Messages):
 
 class TarMAC(_Messages):
     """A message is a key k and a value v, one to two. c = sum of softmax(q . k / sqrt(d)) v, for the listener's q."""
+
+    name, least_message = "tarmac", 2
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         self._key = max(1, config.message_size // 3)

@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from marl.batches import Array, Batch
 from marl.config.settings import PolicyConfig
 from marl.groups import AgentGroups, GroupMLP
-from marl.negotiation.baselines import CommNet, TarMAC
 from marl.negotiation.channel import EXACT, Channel, DelayLine, Quantiser
-from marl.negotiation.protocols import Negotiate, OwnProtocol, Proposal, Protocol, Shape
+from marl.negotiation.protocols import Proposal, Protocol, Shape, find_protocol
 from marl.negotiation.topology import make_topology
 
 Squash: TypeAlias = Callable[[Tensor], Tensor]
-PROTOCOLS: dict[object, Callable[..., Protocol]] = {"negotiate": Negotiate, "commnet": CommNet, "tarmac": TarMAC}
 TALKATIVE = 2.0  # the first logit of sending: an agent must be heard before it can learn what that is worth
 CERTAIN = 1e9
 
@@ -74,7 +72,7 @@ class Exchange(nn.Module):
         self.register_buffer("team_of", torch.as_tensor(groups.team_of), persistent=False)
         beside = (self._shared if reader is None else reader.size) + self.hears_rivals
         shape = Shape(codes, actions, beside, self.topology.slots, self.topology.ordered)
-        self.protocol = PROTOCOLS.get(str(config.protocol), OwnProtocol)(groups, config, shape)
+        self.protocol: Protocol = find_protocol(config.protocol)(groups, config, shape)
 
         self.proposed = self.protocol.proposed  # values of an offer that are a proposal; a message follows them
         lows = -torch.ones(self.proposed + config.message_size)

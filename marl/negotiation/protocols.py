@@ -6,13 +6,15 @@ A protocol is written for one agent: it treats [copy, agent] as a batch, and is 
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from marl import references
 from marl.batches import Batch
-from marl.config.settings import PolicyConfig
-from marl.errors import UsageError
+from marl.config.settings import Code, PolicyConfig
+from marl.errors import UsageError, did_you_mean
 from marl.groups import AgentGroups, GroupLinear, GroupMLP, PerGroup
 
 IMPOSSIBLE = -1e9  # a logit; unlike -inf, it leaves a softmax over nothing finite
@@ -48,7 +50,12 @@ class Shape:
 
 
 class Protocol(typing.Protocol):
+    """A class in this package that has a `name` is a value of --protocol."""
+
+    least_message: ClassVar[int]  # the --message-size that it needs
     proposed: int  # values of its offer that are a proposal. A message follows them
+
+    def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None: ...
 
     def propose(self, codes: Tensor) -> Proposal: ...
 
@@ -61,8 +68,20 @@ class Protocol(typing.Protocol):
         """The unsquashed action, were it to stop here."""
 
 
+def find_protocol(protocol: Code) -> Any:
+    """The class of a `Protocol`."""
+    if references.is_code(protocol):
+        return OwnProtocol
+    if protocol not in (known := references.named_classes("marl.negotiation")):
+        hint = did_you_mean(str(protocol), known)
+        raise UsageError(f"--protocol must be {' or '.join(known)}, or file.py:name, not {protocol!r}.{hint}")
+    return known[str(protocol)]
+
+
 class Negotiate(nn.Module):
     """An agent offers its proposed action with a message, and blends in a revision at each round's rate."""
+
+    name, least_message = "negotiate", 0
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         super().__init__()
@@ -155,7 +174,7 @@ class ProtocolSizes:
 class OwnProtocol(PerGroup):
     """The user's module has the four steps as methods, and keeps whatever it likes in one tensor between them."""
 
-    proposed = 0
+    proposed, least_message = 0, 1
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         message = config.message_size

@@ -1,15 +1,13 @@
 """Builds a checked Config: flags or keywords over a file, over a preset, over the algorithm's defaults and ours."""
 
 import dataclasses
-import importlib
 import inspect
 import operator
-import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from marl import algorithms, references
+from marl import references
 from marl.algorithms import DDPG, PPO, Algorithm
 from marl.batches import PLAIN
 from marl.config.files import read_toml, version_of
@@ -19,6 +17,7 @@ from marl.errors import UsageError, did_you_mean, say
 from marl.experience.exploration import Exploration
 from marl.integrations.machin.ddpg import MachinDDPG
 from marl.integrations.machin.ppo import MachinPPO
+from marl.negotiation.protocols import Negotiate, find_protocol
 from marl.runs.migrations import lacking_in
 from marl.training.hardware import choose_device, collects_there
 
@@ -26,15 +25,8 @@ ATTENDED = 8  # steps of history under --memory attention, unless the user says
 ADJUSTABLE = frozenset({"replay_size", "batch_size", "update_every", "rollout_steps", "fragments"})
 
 
-def _built_in() -> dict[str, type[Algorithm]]:
-    """Every class in marl/algorithms/ that gives itself a name."""
-    names = (f"{algorithms.__name__}.{each.name}" for each in pkgutil.iter_modules(algorithms.__path__))
-    classes = [each for name in names for each in vars(importlib.import_module(name)).values() if inspect.isclass(each)]
-    return {kind.name: kind for kind in classes if issubclass(kind, Algorithm) and "name" in vars(kind)}
-
-
 _TYPES: dict[str, list[type]] = {"bool": [bool], "int": [int], "float": [int, float], "str": [str]}
-ALGORITHMS = _built_in()
+ALGORITHMS: dict[str, type[Algorithm]] = references.named_classes("marl.algorithms")
 ALGORITHM_FIELDS = {field.name: field for kind in ALGORITHMS.values() for field in dataclasses.fields(kind.Settings)}
 FIELDS = RUN_FIELDS | ALGORITHM_FIELDS
 
@@ -176,10 +168,10 @@ def _check_learnable(config: Config, kind: type[Algorithm]) -> None:
         raise UsageError(f"A gradient crosses --delay {config.delay} only in a longer --sequence-length.")
     if config.rounds and "burn_in" in kind.flags() and config.delay > config.algo_flags["burn_in"]:
         raise UsageError(f"--delay {config.delay} needs at least as long a --burn-in.")
-    if config.protocol != "negotiate":
+    if (protocol := find_protocol(config.protocol)) is not Negotiate:
         for name in {"proposer", "reviser"} & config.own_modules.keys():
             raise UsageError(f"{flag(name)} is a part of --protocol negotiate, and of no other.")
-        if config.message_size < (least := 1 + (config.protocol == "tarmac")) and config.rounds:
+        if config.message_size < (least := protocol.least_message) and config.rounds:
             raise UsageError(f"That --protocol sends only messages, and needs a --message-size of at least {least}.")
 
 

@@ -1,0 +1,74 @@
+"""Each kind of part is one new file."""
+
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+FILES = {
+    "marl/envs/games/echo.py": """
+from marl.envs.games.recall import Recall
+
+class Echo(Recall):
+    name, about = "marl/echo-v0", "a new game"
+""",
+    "marl/algorithms/timid.py": """
+from dataclasses import dataclass
+from marl.algorithms.ppo import PPO
+from marl.config.options import FRACTION, option
+
+class Timid(PPO):
+    name = "timid"
+
+    @dataclass(frozen=True)
+    class Settings(PPO.Settings):
+        shyness: float = option(0.5, FRACTION, "a new flag")
+
+    def learn(self, *batch):
+        print("shyness", self.settings.shyness)
+        return super().learn(*batch)
+""",
+    "marl/negotiation/loudest.py": """
+from marl.negotiation.baselines import CommNet
+
+class Loudest(CommNet):
+    name = "loudest"
+
+    def pool(self, hidden, heard, audible):
+        print("pooled")
+        return heard.amax(2)
+""",
+    "eyes.py": """
+import torch
+
+def make(space, outputs):
+    print("encoder made")
+    return torch.nn.Linear(space.shape[0], outputs)
+""",
+    "main.py": """
+import marl
+from marl.cli import main
+
+class Greeting(marl.Callback):
+    def on_start(self, training):
+        print("called back")
+
+parts = {"algo": "timid", "shyness": 0.25, "protocol": "loudest", "encoder": "eyes.py:make"}
+marl.train("marl/echo-v0", **parts, callbacks=[Greeting()], steps=40, rollout_steps=40, eval_episodes=1, gifs=False)
+main(["envs"])
+main(["train", "--env", "marl/echo-v0", "--protocol", "lodest"])
+""",
+}
+
+
+@pytest.mark.slow
+def test_a_game_an_algorithm_a_protocol_an_encoder_and_a_callback_need_no_edit_elsewhere(tmp_path):
+    shutil.copytree(ROOT / "marl", tmp_path / "marl", ignore=shutil.ignore_patterns("*.nb[ic]"))
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    result = python("main.py", cwd=tmp_path)
+    assert "Did you mean loudest" in result.stderr and result.returncode == 0, result.stderr
+    assert all(
+        word in result.stdout for word in ("shyness 0.25", "pooled", "encoder made", "called back", "a new game")
+    )
