@@ -29,9 +29,11 @@ def defaults_of(version: int, algo: Any) -> dict[str, Any]:
     """Those that have changed since. A sweep saves only what the user chose, and its runs must stay alike."""
     if version > 1:
         return {}
-    return (
-        lacking_in(version) | {"reward_scale": 1.0} | ({"action_penalty": 1e-3} if algo in ("ddpg", "maddpg") else {})
-    )
+    replays = algo in ("ddpg", "maddpg")
+    # Sparse rewards now change these.
+    usual = {"algo": algo, "steps": 50_000 if replays else 200_000, "rollout_steps": 1000, "epochs": 8}
+    usual |= {"entropy": 0.003, "policy_lr": 1e-3, "eval_deterministic": True}
+    return lacking_in(version) | usual | {"reward_scale": 1.0} | ({"action_penalty": 1e-3} if replays else {})
 
 
 def migrated_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,12 @@ from marl.runs.migrations import lacking_in
 from marl.training.hardware import choose_device, collects_there
 
 ATTENDED = 8  # steps of history under --memory attention, unless the user says
-ADJUSTABLE = frozenset({"replay_size", "batch_size", "update_every", "rollout_steps", "fragments"})
+# For discrete actions that are seldom paid. Replay then learns little, and small rollouts that hold no reward use up
+# PPO's entropy on noise. The greedy choices of a policy that is still unsure walk in circles.
+SPARSE = {"algo": "mappo", "steps": 500_000, "rollout_steps": 4000, "epochs": 4, "entropy": 0.02}
+SPARSE |= {"optimiser": "soap", "policy_lr": 3e-3, "eval_deterministic": False}
+FOR_REPLAY = DDPG.flags()
+ADJUSTABLE = frozenset({"fragments", *FOR_REPLAY, *PPO.defaults, *SPARSE})
 
 
 _TYPES: dict[str, list[type]] = {"bool": [bool], "int": [int], "float": [int, float], "str": [str]}
@@ -68,13 +73,14 @@ def build_config(
     kind = find_algorithm(values.get("algo", Config.algo))
     own = {field.name: field.default for field in dataclasses.fields(kind.Settings) if field.name in kind.flags()}
     own |= {"history": ATTENDED} if values.get("memory") == "attention" else {}
-    config = _config(read_values({**own, **kind.defaults}, FIELDS, f" in {kind.__name__}") | values)
+    config = config_of(read_values({**own, **kind.defaults}, FIELDS, f" in {kind.__name__}") | values)
     _check_together(config, kind)
     config = dataclasses.replace(config, algo_kwargs={**_own_defaults(kind), **config.algo_kwargs})
     if config.backend == "machin":
         config = _for_machin(config, _machins(kind).fixed, chosen, tell)
     _check_learnable(config, algorithm_of(config))
-    return dataclasses.replace(config, adjustable=ADJUSTABLE.difference(values))
+    implied = {"algo"} if FOR_REPLAY & values.keys() else set()
+    return dataclasses.replace(config, adjustable=ADJUSTABLE.difference(values, implied))
 
 
 def for_device(preset: Mapping[str, Any], on_gpu: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -87,7 +93,7 @@ def for_device(preset: Mapping[str, Any], on_gpu: Mapping[str, Any], given: Mapp
 
 def saved_config(folder: Path) -> Config:
     """A run's settings as they were written. None of the code that they name is imported."""
-    return _config(users_settings({"config": folder / "config.toml"}))
+    return config_of(users_settings({"config": folder / "config.toml"}))
 
 
 def users_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +111,7 @@ def _shared_out(preset: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, 
     return preset | {"copies": preset["copies"] * own // asked} if asked < own and "copies" in preset else preset
 
 
-def _config(values: Mapping[str, Any]) -> Config:
+def config_of(values: Mapping[str, Any]) -> Config:
     flags = {name: values.get(name, field.default) for name, field in ALGORITHM_FIELDS.items()}
     return Config(**{name: value for name, value in values.items() if name not in flags}, algo_flags=flags)
 
@@ -131,7 +137,7 @@ def _for_machin(
         raise UsageError(f"--backend machin cannot honour {asked}. It has only {possible}.")
     if changes:
         tell(f"Machin needs {', '.join(spelled(*pair) for pair in changes.items())}, so the run uses that.")
-    return _config(config.values | changes)
+    return config_of(config.values | changes)
 
 
 def _check_together(config: Config, kind: type[Algorithm]) -> None:

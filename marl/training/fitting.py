@@ -1,9 +1,11 @@
 """Settles the defaults that depend on the environment, or on the run that this one starts from."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from marl.algorithms import PPO
 from marl.config.layers import spelled
 from marl.config.settings import Config
 from marl.envs.observations import PictureMisfit
@@ -13,12 +15,13 @@ from marl.experience.pool import count_copies
 from marl.groups import SWARM
 from marl.runs.actors import load_saved
 from marl.runs.opponents import Opponent
-from marl.training.configuring import algorithm_of
-from marl.training.environments import common_spec
+from marl.training.configuring import SPARSE, algorithm_of, config_of
+from marl.training.environments import common_spec, pays_often
 
 # Where pictures or a swarm make steps large, these defaults are lowered to hold so many bytes.
 ROOM = {"replay_size": 2**30, "rollout_steps": 2**28, "batch_size": 2**26}
 LONGEST_FRAGMENT = 256  # steps between updates, in place of whole episodes
+TRIAL_STEPS, TRIAL_REWARDS = 2000, 10  # of random play. Fewer rewards than that are sparse
 
 
 def fitted(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
@@ -35,7 +38,22 @@ def fitted(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSp
         if config.encoder != "auto":
             raise UsageError(reason)
         return _flattened(config, opponents, reason)
-    return with_room(spec, config), spec
+    return with_room(spec, _for_sparse_rewards(spec, config)), spec
+
+
+def _for_sparse_rewards(spec: EnvSpec, config: Config) -> Config:
+    free, flags = config.adjustable, config.values
+    is_ours = ("algo" in free or config.algo in ("ppo", "mappo")) and config.backend == "marl"
+    is_plain = config.init_from is None and config.observation_bonus is None and not spec.layout.continuous
+    changes = {name: value for name, value in SPARSE.items() if name in free and value != flags[name]}
+    if not (changes and is_ours and is_plain) or (config.steps or math.inf) < 25 * TRIAL_STEPS:
+        return config
+    if pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS):
+        return config
+    used = ", ".join(spelled(*pair) for pair in changes.items())
+    say(f"Random play is paid on under {TRIAL_REWARDS} of {TRIAL_STEPS:,} steps, so this run's defaults become {used}.")
+    usual = {name: value for name, value in PPO.defaults.items() if name in free}
+    return dataclasses.replace(config_of(flags | usual | changes), adjustable=free)
 
 
 def _flattened(config: Config, opponents: Sequence[Opponent], reason: str) -> tuple[Config, EnvSpec]:

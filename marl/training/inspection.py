@@ -53,6 +53,8 @@ class Stage:
         own = evaluation_environments(config, saved["env_changes"])
         if not (options.env or config.eval_env) and any(map(stock_is_missing, config.env)):
             say(ON_THE_SIMULATOR)
+        if options.deterministic and not config.eval_deterministic:
+            say("This run was scored on sampled actions. To play it that way, add --no-deterministic.")
         sources = options.env or tuple(source for source, _ in own)
         if len(options.env_kwargs) not in (1, len(sources)):
             raise UsageError(f"Give --env-kwargs once, or once for each of the {len(sources)} environments.")

@@ -90,7 +90,7 @@ def start(config: Config, name: str | None = None, callbacks: Sequence[Callback]
     with _assembled(config, callbacks) as training:
         if config.init_from is not None:
             restoring.take_weights(training, config.init_from)
-        name = name or f"{Path(training.env_labels[0]).name}-{config.algo_name}"
+        name = name or f"{Path(training.env_labels[0]).name}-{training.config.algo_name}"
         training.path = run_folder.create(config.out, name, to_toml(training.config))
         try:
             with run_folder.writing(training.path):
