@@ -2,6 +2,7 @@
 
 python experiments/peers/compare.py speed [TASK...]     one process at a time: run it on an idle machine
 python experiments/peers/compare.py score [LIBRARY...]  10 minutes each, two at a time
+python experiments/peers/compare.py vmas [SCENARIO...]  20 minutes of BenchMARL, and our config, on each of their seeds
 
 Every process gets one thread. A speed is the median of the turns, and so is a ratio.
 """
@@ -22,7 +23,7 @@ HERE = Path(__file__).resolve().parent
 PEERS = {
     "machin": "machin==0.4.2 moviepy<2",
     "sb3": "stable-baselines3==2.9.2 supersuit==3.11.0 gymnasium[box2d]==1.4.0 pettingzoo[sisl]==1.28.0",
-    "benchmarl": "benchmarl==1.5.2 torchrl==0.11.1 pettingzoo==1.24.3 Box2D==2.3.10 pygame pymunk<7 scipy",
+    "benchmarl": "benchmarl==1.5.2 torchrl==0.11.1 pettingzoo==1.24.3 Box2D==2.3.10 pygame pymunk<7 scipy vmas==1.5.2",
 }
 RACES = {  # the peer, what is counted, and how often the two take turns
     "maddpg_update": ("machin", "updates", 5),
@@ -45,8 +46,8 @@ def python_with(library):
     return python
 
 
-def carry_out(library, task):
-    command = [python_with(library), HERE / f"with_{library}.py", task]
+def carry_out(library, task, *arguments):
+    command = [python_with(library), HERE / f"with_{library}.py", task, *arguments]
     variables = os.environ | ONE_THREAD | {"SDL_VIDEODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     with tempfile.TemporaryDirectory() as scratch:
         result = subprocess.run(command, cwd=scratch, env=variables, capture_output=True, text=True)
@@ -68,14 +69,29 @@ def score(library):
     print(f"{library}: {result['score']:.1f} after {result['steps']:,} steps", flush=True)
 
 
+def vmas(scenario):
+    for library, seeds in (("benchmarl", "012"), ("marl", "12345")):
+        for seed in seeds:
+            words = "{score:.4g} after {steps:,} steps and {minutes:.1f} minutes"
+            result = carry_out(library, "vmas_score", scenario, seed)
+            print(f"{scenario}, {library}, seed {seed}: {words.format(**result)}", flush=True)
+
+
 def main():
+    measures = {
+        "speed": (speed, RACES, 1),
+        "score": (score, ["marl", "benchmarl", "sb3"], 2),
+        "vmas": (vmas, ["balance", "navigation"], 2),
+    }
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("what", choices=["speed", "score"])
+    parser.add_argument("what", choices=measures)
     parser.add_argument("only", nargs="*")
     options = parser.parse_args()
-    measure, known, at_once = (speed, RACES, 1) if options.what == "speed" else (score, ["marl", "benchmarl", "sb3"], 2)
+    measure, known, at_once = measures[options.what]
     if unknown := set(options.only) - set(known):
         parser.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
+    if at_once > 1:
+        python_with("benchmarl")  # or two might install it at once
     with ThreadPoolExecutor(at_once) as cores:
         list(cores.map(measure, options.only or known))
 

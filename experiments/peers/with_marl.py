@@ -1,15 +1,20 @@
 """Our side of compare.py. Each timed task has negotiation and histories off, and the peer's sizes."""
 
+import dataclasses
 import itertools
+import time
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import work
 
 import marl
 from marl.budget import Budget
 from marl.experience.collector import CollectRequest
+from marl.experience.exploration import Greedy
 from marl.experience.pool import LocalPool
-from marl.nn.actor import Actor
+from marl.nn import Actor, ActorInput
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
 from marl.training.run import train
@@ -66,5 +71,20 @@ def multiwalker_score():
     return {"score": result["mean_return"], "steps": run.steps}
 
 
+def vmas_score(scenario, seed):
+    start = time.process_time()
+    run = train(config=Path(__file__).parents[1] / f"vmas_{scenario}.toml", seed=int(seed), quiet=True)
+    minutes, actor = (time.process_time() - start) / 60, marl.load_policy(run)._actor
+    inputs = ActorInput.blank(actor.spec, work.VMAS_EPISODES, 0).to("cpu")
+    greedy = Greedy(actor, np.random.default_rng(0))
+    inputs.alive[:] = True
+
+    def act(observations):  # it has no history, and VMAS's actions span -1 to 1 as its own do
+        return greedy.choose(dataclasses.replace(inputs, leaves=(observations,)), {}).samples
+
+    return {"score": work.vmas_score(scenario, act), "steps": run.steps, "minutes": minutes}
+
+
 if __name__ == "__main__":
-    work.serve(maddpg_update, td3_update, ppo_bipedal, mappo_multiwalker, maddpg_multiwalker, multiwalker_score)
+    speeds = maddpg_update, td3_update, ppo_bipedal, mappo_multiwalker, maddpg_multiwalker
+    work.serve(*speeds, multiwalker_score, vmas_score)

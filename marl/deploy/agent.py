@@ -20,6 +20,7 @@ from marl.config.settings import Code
 from marl.deploy.policy import observed
 from marl.deploy.wire import Wire
 from marl.envs.actions import to_native
+from marl.envs.batched import whole_number
 from marl.envs.foreign import no_choice
 from marl.envs.outcomes import as_reward, is_newcomer
 from marl.envs.spec import Observation
@@ -61,8 +62,9 @@ class _Said(Batch):
 class Agent:
     """What `marl.load_agent` returns. On each step: `propose`, then `revise` for each of `rounds`, then `commit`."""
 
-    def __init__(self, team: Actor, name: str) -> None:
+    def __init__(self, team: Actor, name: str, seed: int = 0) -> None:
         self._seat = seat = seat_of(team, name)
+        self._rng = np.random.default_rng([whole_number("seed", seed, 0), seat])  # teammates must not draw alike
         self.name, self.agents, self.rounds = str(name), list(team.spec.agents), team.config.rounds
         if self.name in team.unlearned:
             raise UsageError(f"An opponent played {name} in training, so this run has no policy for it.")
@@ -142,12 +144,13 @@ class Agent:
         return self._packed()
 
     @torch.inference_mode()
-    def commit(self) -> Any:
+    def commit(self, *, deterministic: bool = True) -> Any:
         """The action, as a member of the agent's space. None while it is waiting."""
         if self._turn != self.rounds:
             raise UsageError(f"commit() comes after propose() and {self.rounds} of revise(), even if nothing arrived.")
         if not self._holding:
-            decision, total = self._commit(self._inputs, self._state, self._said.proposal)
+            commit = self._commit if deterministic else functools.partial(self._committed, sampled=True)
+            decision, total = commit(self._inputs, self._state, self._said.proposal)
             if not math.isfinite(total):
                 raise RunError(f"{self.name} proposed a NaN or an infinity.")
             self._decision = decision
@@ -166,9 +169,12 @@ class Agent:
         heard = exchange.received(heard, audible, rivals[..., None] if exchange.hears_rivals else None)
         return self._spoken(exchange.revise(before, offer, heard, audible, rate)[0], masks, has_listeners)
 
-    def _committed(self, inputs: ActorInput, state: State, proposal: Proposal) -> tuple[Decision, Tensor]:
-        commit = self._exchange.protocol.commit(proposal)
-        return self._step.decided(inputs, self._actor.head.greedy(commit, inputs.masks), state), commit.sum()
+    def _committed(
+        self, inputs: ActorInput, state: State, proposal: Proposal, sampled: bool = False
+    ) -> tuple[Decision, Tensor]:
+        commit, head = self._exchange.protocol.commit(proposal), self._actor.head
+        actions = head.sample(commit, inputs.masks, self._rng) if sampled else head.greedy(commit, inputs.masks)
+        return self._step.decided(inputs, actions, state), commit.sum()
 
     def _spoken(self, proposal: Proposal, masks: Tensor, has_listeners: bool) -> _Said:
         if not has_listeners:
@@ -222,6 +228,7 @@ def load_agent(
     name: str,
     checkpoint: str | None = None,
     *,
+    seed: int = 0,
     agents: Sequence[str] | None = None,
     encoder: Code | None = None,
     protocol: Code | None = None,
@@ -233,5 +240,5 @@ def load_agent(
     talk_cost: float | None = None,
 ) -> Agent:
     """One agent of the policy that `load_policy` would give. Range, loss, noise and delay are the caller's radio's."""
-    given = {key: value for key, value in locals().items() if key not in ("run", "name", "agents")}
-    return Agent(load_actor(run, build_options(LoadOptions, given), agents), name)
+    given = {key: value for key, value in locals().items() if key not in ("run", "name", "seed", "agents")}
+    return Agent(load_actor(run, build_options(LoadOptions, given), agents), name, seed)

@@ -265,3 +265,22 @@ def test_the_udp_example_plays_as_the_team_does(train):
     for flags, radio in ((["--deadline", 60], {"delay": 0}), (["--deadline", 0.2, "--delay", 1], {})):
         done = python("examples/udp.py", run.path, "--env", "marl/rendezvous-v0", "--episodes", 1, *flags)
         assert json.loads(done.stdout)["return"] == pytest.approx(as_a_team(**radio), abs=1e-4), done.stderr
+
+
+@pytest.mark.parametrize("action", [spaces.Discrete(3), spaces.Box(-1, 1, (1,))])
+def test_an_agent_samples_as_its_team_does_with_luck_of_its_own(action):
+    team = make_team(2, action, rounds=0, history=0, share_parameters=False, initial_std=0.2)
+    with torch.no_grad():
+        for parameter in team.head.parameters():
+            parameter[1] += 1
+
+    def alone(name, seed=0):
+        agent = Agent(team, name, seed)
+        return np.ravel([(agent.propose(SEEN), agent.commit(deterministic=False))[1] for _ in range(300)])
+
+    policy, second = Policy(team), alone("agent_1")
+    together = np.ravel([policy.act({"agent_1": SEEN}, deterministic=False)["agent_1"] for _ in range(300)])
+    assert second.mean() == pytest.approx(together.mean(), abs=0.2) and second.std() == pytest.approx(
+        together.std(), 0.15
+    )
+    assert (second == alone("agent_1")).all() and abs(np.corrcoef(second, alone("agent_0"))[0, 1]) < 0.2

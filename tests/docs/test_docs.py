@@ -1,9 +1,12 @@
+import functools
 import importlib
+import inspect
 import re
 import shutil
 
 import pytest
 
+import marl
 from marl.cli import main
 from marl.training.configuring import build_config
 from tests.helpers import ROOT
@@ -70,6 +73,18 @@ def test_the_algorithm_in_one_file_learns_rendezvous_if_it_has_a_round(train, tm
     (tmp_path / "reinforce.py").write_text(ALGORITHM)
     run = train("marl/rendezvous-v0", algo=f"{tmp_path}/reinforce.py:Reinforce", steps=40_000, copies=25, rounds=rounds)
     assert run.mean_return / 10 > -0.02 if rounds else run.mean_return / 10 < -1 / 12 + 0.003
+
+
+def test_the_reference_has_every_public_name_and_true_signatures():
+    text, modules = (ROOT / "docs/api.md").read_text(), (marl, marl.nn, marl.algorithms)
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    calls = dict(re.findall(r"`([\w.]+)(\(.*?\))`", text))
+    assert public.keys() <= {*re.findall(r"`(\w+)`", text), *calls}
+    for name, written in calls.items():
+        owner, *method = name.split(".")
+        parameters = inspect.signature(functools.reduce(getattr, method, public[owner])).parameters.values()
+        bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+        assert written == str(inspect.Signature(bare)), name
 
 
 def anchors(page):
