@@ -45,7 +45,7 @@ def half_written(folder):
     return set(folder.glob("checkpoints/.*.partial"))
 
 
-def timestep(folder):
+def outcome(folder):
     tensors = {name: array.tobytes() for name, array in load_file(newest(folder)).items()}
     steps = [row["step"] for row in read_rows(folder, "metrics")]
     return tensors, steps, read_rows(folder, "episodes"), json.loads((folder / "result.json").read_text())
@@ -57,7 +57,7 @@ def main(kills, scratch):
         train, folder = ["train", *f"{COMMON} {flags}".split(), "--out"], scratch / str(number)
         if flags not in expected:
             finish(start(*train, scratch / f"unbroken{number}"))
-            expected[flags] = timestep(scratch / f"unbroken{number}")
+            expected[flags] = outcome(scratch / f"unbroken{number}")
         process, before = start(*train, folder), None
         while killed < kills:
             wait_for(lambda: newest(folder) != before, process)  # noqa: B023
@@ -71,7 +71,7 @@ def main(kills, scratch):
             killed, mid_save, before = killed + 1, mid_save + bool(half_written(folder)), newest(folder)
             process = start("resume", folder)
         finish(process)
-        if timestep(folder) != expected[flags]:
+        if outcome(folder) != expected[flags]:
             sys.exit(f"Run {number} differs from the unbroken one.")
         if killed == kills:
             print(f"{kills} kills, {mid_save} of them during a save: all {number + 1} runs equal an unbroken one.")

@@ -29,8 +29,8 @@ class Timid(PPO):
         print("shyness", self.settings.shyness)
         return super().learn(*batch)
 """,
-    "marl/negotiation/loudest.py": """
-from marl.negotiation.baselines import CommNet
+    "marl/negotiation/protocols/loudest.py": """
+from marl.negotiation.protocols.baselines import CommNet
 
 class Loudest(CommNet):
     name = "loudest"

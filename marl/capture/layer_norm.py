@@ -1,4 +1,4 @@
-"""ReLU after a layer norm, and its slope, in compiled loops. Batch are float32 [row, unit], or [row, 1]."""
+"""ReLU after a layer norm, and its slope, in compiled loops. Arrays are float32 [row, unit], or [row, 1]."""
 
 import numpy as np
 

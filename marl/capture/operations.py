@@ -9,7 +9,7 @@ Kernel: TypeAlias = Callable[[], Any]
 
 
 class Operation(NamedTuple):
-    name: str  # of the operation
+    name: str
     arguments: tuple
     given: list[Tensor]
     made: list[Tensor]  # empty if it works in place

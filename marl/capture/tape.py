@@ -33,7 +33,7 @@ class Tape:
     def __init__(self, inputs: Any, operations: list[Operation], outputs: Any) -> None:
         self._inputs = [(i, leaf.numpy()) for i, leaf in enumerate(leaves_of(inputs)) if _has_values(leaf)]
         self._outputs = map_arrays(Tensor.detach, outputs)
-        kept = [leaf for leaf in leaves_of(self._outputs) if isinstance(leaf, Tensor)]
+        kept = _tensors_in(self._outputs)
         self._operations = fuse([part for each in _needed(operations, kept) for part in kernels.apart(each)], kept)
         reuse_memory(self._operations, kept)
         self.kernels, self.plays = [operation.kernel() for operation in self._operations], 0
@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if _DEPENDS_ON_VALUES.intersection(operation.tags) and not _indexes_by_position(operation, args):
             raise ValueError(f"{operation} is random, or depends on values")
-        given, named = _detached(args), {name: _detached(each) for name, each in (kwargs or {}).items()}
+        given, named = map_arrays(_as_it_is_now, (args, kwargs or {}))
         result = operation(*args, **kwargs or {})
         inputs, outputs = _tensors_in((given, *named.values())), [each.detach() for each in _tensors_in(result)]
         name, memory = operation.overloadpacket.__name__, set(map(memory_of, inputs))
@@ -123,13 +123,9 @@ def _indexes_by_position(operation: Any, args: tuple) -> bool:
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, list | tuple):
-        return [tensor for each in tree for tensor in _tensors_in(each)]
-    return [tree] if isinstance(tree, Tensor) else []
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
-def _detached(tree: Any) -> Any:
-    """Tensors with their shapes as they are now."""
-    if type(tree) in (list, tuple):
-        return type(tree)(map(_detached, tree))
-    return tree.detach() if isinstance(tree, Tensor) else tree
+def _as_it_is_now(leaf: Any) -> Any:
+    """A tensor may later change its shape in place."""
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf

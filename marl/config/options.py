@@ -77,8 +77,12 @@ def several(kind: Kind) -> Kind:
     return Kind(kind.expects, read, f"{kind.hint} | Sequence[{kind.hint}]")
 
 
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 def _table(value: Any) -> dict[str, Any]:
-    table = json.loads(value) if isinstance(value, str) else value
+    table = _parsed(value)
     return dict(_require(isinstance(table, Mapping) and all(isinstance(key, str) for key in table), table))
 
 
@@ -91,20 +95,20 @@ def _data(value: Any) -> dict[str, Any]:
 
 
 def _weights(value: Any) -> dict[str, float]:
-    table = json.loads(value) if isinstance(value, str) else value
+    table = _parsed(value)
     _require(isinstance(table, Mapping), table)
     return {str(count(0).read(index)): _number(weight) for index, weight in table.items()}
 
 
 def _stages(value: Any) -> list[dict[str, Any]]:
-    stages = json.loads(value) if isinstance(value, str) else value
+    stages = _parsed(value)
     _require(isinstance(stages, list | tuple), stages)
     tables = [_require(_table(stage).keys() == {"score", "env_kwargs"}, _table(stage)) for stage in stages]
     return [{"score": _number(table["score"]), "env_kwargs": _table(table["env_kwargs"])} for table in tables]
 
 
 def _curve(value: Any) -> list[list[float]]:
-    points = json.loads(value) if isinstance(value, str) else value
+    points = _parsed(value)
     _require(isinstance(points, list | tuple) and all(isinstance(point, list | tuple) for point in points), points)
     curve = [[FRACTION.read(x), FRACTION.read(y)] for x, y in points]
     return _require(curve and all(a[0] < b[0] for a, b in itertools.pairwise(curve)), curve)

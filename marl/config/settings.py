@@ -224,7 +224,7 @@ RUN_FIELDS = {field.name: field for section in SECTIONS.values() for field in da
 @dataclass(frozen=True)
 class Config(LearnerConfig, PolicyConfig, WatchConfig, RunConfig):
     algo_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of every built-in algorithm
-    # The settings that nobody chose, and that a large environment may therefore change.
+    # The settings that nobody chose, and that sparse rewards or a large environment may therefore change.
     adjustable: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     @property

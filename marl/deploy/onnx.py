@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.batches import leaves_of
-from marl.config.files import FORMAT_VERSION
+from marl.config.files import FORMAT_VERSION, read_toml
 from marl.config.inspecting import ExportOptions
 from marl.deploy.agent import seat_of, slots_of
 from marl.envs.spec import Observation
@@ -24,7 +24,7 @@ from marl.nn.inputs import ActorInput
 from marl.nn.memory import State
 from marl.nn.step import ActorStep, Choose, Decision
 from marl.runs.actors import load_actor
-from marl.runs.folder import replacing
+from marl.runs.folder import existing, replacing
 
 
 class _Step(nn.Module):
@@ -156,6 +156,8 @@ def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
         facts, actor = facts | {"agent": options.agent, "slots": slots_of(actor, seat)}, actor.alone(seat)
     elif 0 < actor.config.drop_rate < 1 or actor.network.exchange.channel.rival_noise:
         say("The graph delivers every offer as it was sent: random loss and noise are left out.")
+    if not read_toml(existing(run) / "config.toml").get("eval_deterministic", True):
+        say("This run was scored on sampled actions, and the graph gives its best guesses, which may do worse.")
     if unlearned := [agent for agent in actor.spec.agents[actor.seats] if agent in actor.unlearned]:
         say(f"An opponent played {', '.join(unlearned)} in training, so the graph's actions for those mean nothing.")
     graph = _Graph(actor, alone=options.agent is not None).eval()

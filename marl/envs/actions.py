@@ -62,10 +62,6 @@ class ActionLayout:
         """The discrete part of an array or a tensor: [..., width] -> [..., head, choice]"""
         return encoded[..., self.continuous :].reshape(*encoded.shape[:-1], self.heads, self.choices)
 
-    def forbids(self, masks: np.ndarray, encoded: np.ndarray) -> np.ndarray:
-        """[copy, agent]: whether `masks` rule out a part of the action."""
-        return ((self.one_hots(encoded) > 0) & ~masks).any((-2, -1))
-
 
 def _entries(leaf: spaces.Space) -> Iterator[tuple[float, float, bool]]:
     """The lowest value, the highest value and whether it is discrete, for each entry of a simple space."""
@@ -123,9 +119,9 @@ def idle_action(space: spaces.Space, mask: Any = None) -> Any:
     return to_native(space, np.array([low + next(firsts) if discrete else 0.0 for low, _, discrete in entries]))
 
 
-def count_choices(space: spaces.Space) -> int:
-    """Over all its discrete entries: the length of a mask that is one row."""
-    return sum(int(high - low) + 1 for leaf in leaves(space) for low, high, discrete in _entries(leaf) if discrete)
+def choice_counts(space: spaces.Space) -> list[int]:
+    """Of each of its discrete entries."""
+    return [int(high - low) + 1 for leaf in leaves(space) for low, high, discrete in _entries(leaf) if discrete]
 
 
 def to_flat(space: spaces.Space, native: Any) -> np.ndarray:
@@ -148,7 +144,7 @@ def mask_rows(space: spaces.Space, mask: Any) -> list[np.ndarray]:
         return [row for key, part in space.items() for row in mask_rows(part, mask.get(key))]
     if isinstance(space, spaces.Tuple) and mask is not None and len(mask) == len(space):
         return [row for part, own in zip(space, mask, strict=True) for row in mask_rows(part, own)]
-    sizes = [int(high - low) + 1 for leaf in leaves(space) for low, high, discrete in _entries(leaf) if discrete]
+    sizes = choice_counts(space)
     if mask is None or not sizes:
         return [np.ones(size, bool) for size in sizes]
     values = _joined(mask)

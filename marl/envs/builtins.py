@@ -1,8 +1,9 @@
-"""The marl/... environments. A game is any class in marl/envs/games/ with a `name`, and a line `about` it."""
+"""The marl/... environments. A game is any class in marl/envs/games/ that sets `name, about`."""
 
+import ast
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
-
-from marl import references
 
 
 class Builtin(NamedTuple):
@@ -17,11 +18,18 @@ def _simulated(name: str, stock: str) -> Builtin:
     return Builtin("simulator", f"marl.envs.walker.envs:{name}", f"{stock}, on the fast simulator", stock)
 
 
-BUILTINS = {
-    name: Builtin("game", references.describe(game), game.about)
-    for name, game in references.named_classes("marl.envs.games").items()
-}
-BUILTINS |= {  # by reference, since these are slow to import
+def _games() -> Iterator[tuple[str, Builtin]]:
+    """They are read, not imported: an agent on a robot imports no environment."""
+    for path in sorted(Path(__file__).with_name("games").glob("*.py")):
+        for game in ast.parse(path.read_bytes()).body:
+            for line in game.body if isinstance(game, ast.ClassDef) else []:
+                match game, line:
+                    case ast.ClassDef(kind), ast.Assign([ast.Tuple([ast.Name("name"), ast.Name("about")])], value):
+                        name, about = ast.literal_eval(value)
+                        yield name, Builtin("game", f"marl.envs.games.{path.stem}:{kind}", about)
+
+
+BUILTINS = dict(_games()) | {
     "marl/bipedal-legs-v0": Builtin(
         "pettingzoo", "marl.envs.legs:bipedal_legs", "BipedalWalker-v3 with an agent for each leg"
     ),

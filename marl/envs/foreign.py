@@ -49,7 +49,7 @@ class ForeignEnv(BatchedEnv):
         raise UsageError("Only the state of a built-in environment can be saved.")
 
 
-def declared_spec(env: Any, topology: str = "full", **rest: Any) -> EnvSpec:
+def declared_spec(env: Any, topology: str = "full") -> EnvSpec:
     """From the names that PettingZoo gives these things."""
     if not all(callable(getattr(env, name, None)) for name in ("observation_space", "action_space")):
         raise UsageError(f"{type(env).__name__} needs the methods observation_space(agent) and action_space(agent).")
@@ -58,7 +58,6 @@ def declared_spec(env: Any, topology: str = "full", **rest: Any) -> EnvSpec:
         {agent: (env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents},
         topology=metadata.get("topology", topology),
         fps=float(metadata.get("render_fps") or 30),
-        **rest,
     )
 
 

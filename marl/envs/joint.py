@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.actions import count_choices, idle_action, mask_in
+from marl.envs.actions import choice_counts, idle_action, mask_in
 from marl.envs.outcomes import EVERYONE, endings_of, is_several, require_agents
 from marl.envs.spaces import describe
 from marl.envs.split import GymnasiumAgents, attribute_of
@@ -113,7 +113,7 @@ class JointAgents(GymnasiumAgents):
         return whole if self._keyed else tuple(whole.values())
 
     def _share_mask(self, mask: Any) -> dict[Any, Any]:
-        sizes = [count_choices(done) for _, done in self._pairs.values()]
+        sizes = [sum(choice_counts(done)) for _, done in self._pairs.values()]
         if not isinstance(mask, Mapping) and len(mask) == sum(sizes) != len(sizes):  # all in one row
             mask = np.split(np.asarray(mask), np.cumsum(sizes[:-1]))
         return self._by_agent(mask, "action masks")

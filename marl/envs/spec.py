@@ -124,6 +124,10 @@ class EnvSpec:
     def _indices(self) -> dict[str, int]:
         return {agent: index for index, agent in enumerate(self.agents)}
 
+    def difference_to_a_policy(self, other: "EnvSpec") -> str:
+        """Only critics read the state."""
+        return replace(self, state_size=0).difference(replace(other, state_size=0))
+
     def difference(self, other: "EnvSpec") -> str:
         """The first thing that keeps two environments from sharing a policy, or nothing."""
         for name in (part.name for part in fields(self) if part.compare):

@@ -73,10 +73,6 @@ class Replay:
             raise UsageError(f"{needs}, more than {device} has free. Lower --replay-size.") from None
 
     @property
-    def nbytes(self) -> int:
-        return _bytes(self._rows)
-
-    @property
     def bytes_in_use(self) -> int:
         return _bytes(self._in_use())
 

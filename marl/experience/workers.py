@@ -129,9 +129,9 @@ class ProcessPool(RemotePool):
 
     def close(self) -> None:
         if self._idle:  # let them close their environments
-            self._idle = False
             with contextlib.suppress(RunError, UsageError):
                 self._ask_all([b""] * len(self._processes), 5)
+        self._idle = False
         for process in self._processes:
             kill(process)
         self._threads.shutdown(wait=False)

@@ -25,6 +25,7 @@ CONTENTS = (
     "report.html",
     "result.json",
     "observations.npz",
+    "views.png",
 )
 
 

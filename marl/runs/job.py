@@ -10,6 +10,7 @@ from marl.config.files import to_toml
 from marl.config.layers import flag
 from marl.config.settings import Config
 from marl.processes import ONE_THREAD, apart, ask_to_stop, end_with_parent
+from marl.runs.checkpoints import newest_first
 from marl.runs.folder import clear
 
 LOG = "log.txt"
@@ -27,7 +28,7 @@ class Job(Protocol):
 class LocalJob:
     def __init__(self, config: Config, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        if any(folder.glob("checkpoints/step_*.safetensors")):
+        if newest_first(folder):
             arguments = ["resume", str(folder), *(f"{flag(name)}={getattr(config, name)}" for name in HOW_TO_RUN)]
         else:  # it never started, or ended before it had saved anything
             clear(folder)

@@ -1,6 +1,5 @@
 """Who plays a team that does not learn: chance, the user's function, or another run."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from typing import Any
 from marl import references
 from marl.config.layers import spelled
 from marl.config.settings import Code, PolicyConfig
-from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, did_you_mean, say
 from marl.nn.actor import Actor
 from marl.nn.transplant import transplant
@@ -51,17 +49,13 @@ class Opponent:
         spec, refusal = ours.spec, f"{self.who} cannot play {self.team}"
         team, trained = SavedTeam(self.saved, spec), PolicyConfig(**self.saved["policy"])
         own = {role: code for role, code in self.own_modules.items() if role in trained.own_modules}
-        if difference := _as_played(team.spec).difference(_as_played(spec)):
+        if difference := team.spec.difference_to_a_policy(spec):
             raise UsageError(f"{refusal}: its environment and this differ in their {difference}.")
         if team.spec.observation_layout.typed and not spec.observation_layout.typed:
             raise UsageError(f"{refusal}: it has an encoder of its own, and this run has none.")
         if any(spec.agents[seat] in team.unlearned for seat in self.seats_in(ours)):
             raise UsageError(f"{refusal}: an opponent played that team there too.")
         return actor_from(self.saved, own, self.changes if self.is_heard else {}, team)
-
-
-def _as_played(spec: EnvSpec) -> EnvSpec:
-    return dataclasses.replace(spec, state_size=0)
 
 
 def run_and_checkpoint(text: str) -> tuple[Path, str | None] | None:

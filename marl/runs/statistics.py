@@ -15,6 +15,7 @@ import numpy as np
 
 LEVEL = 0.95
 FEWEST_SEEDS = 3
+ROUNDING = 1e-9  # or the same number, averaged over longer episodes, would be higher or lower
 TOO_FEW = "too few seeds to tell"
 
 
@@ -58,7 +59,9 @@ def gain_of(scores: np.ndarray, baseline: np.ndarray) -> Estimate:
     The rank-sum test's own interval holds only where both groups spread alike. This one also holds where a group does
     not spread at all, as with a baseline that always fails, which is when the rank sum varies most.
     """
-    differences, n, m = np.sort(np.subtract.outer(scores, baseline), axis=None), len(scores), len(baseline)
+    is_rounding = np.isclose(scores[:, None], baseline, ROUNDING, 0)
+    differences = np.sort(np.where(is_rounding, 0, scores[:, None] - baseline), axis=None)
+    n, m = len(scores), len(baseline)
     if min(n, m) < FEWEST_SEEDS:
         return Estimate(float(np.median(differences)))
     (ours, our_coverage), (theirs, their_coverage) = median_rank(n), median_rank(m)

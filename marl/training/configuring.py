@@ -17,7 +17,7 @@ from marl.errors import UsageError, did_you_mean, say
 from marl.experience.exploration import Exploration
 from marl.integrations.machin.ddpg import MachinDDPG
 from marl.integrations.machin.ppo import MachinPPO
-from marl.negotiation.protocols import Negotiate, find_protocol
+from marl.negotiation.protocols import find_protocol
 from marl.runs.migrations import lacking_in
 from marl.training.hardware import choose_device, collects_there
 
@@ -174,10 +174,10 @@ def _check_learnable(config: Config, kind: type[Algorithm]) -> None:
         raise UsageError(f"A gradient crosses --delay {config.delay} only in a longer --sequence-length.")
     if config.rounds and "burn_in" in kind.flags() and config.delay > config.algo_flags["burn_in"]:
         raise UsageError(f"--delay {config.delay} needs at least as long a --burn-in.")
-    if (protocol := find_protocol(config.protocol)) is not Negotiate:
+    if config.protocol != "negotiate":
         for name in {"proposer", "reviser"} & config.own_modules.keys():
             raise UsageError(f"{flag(name)} is a part of --protocol negotiate, and of no other.")
-        if config.message_size < (least := protocol.least_message) and config.rounds:
+        if config.message_size < (least := find_protocol(config.protocol).least_message) and config.rounds:
             raise UsageError(f"That --protocol sends only messages, and needs a --message-size of at least {least}.")
 
 

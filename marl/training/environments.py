@@ -110,13 +110,8 @@ def _require_scorable(spec: EnvSpec, config: Config, changes: Mapping[str, Any])
 
 
 def require_same_agents(spec: EnvSpec, other: EnvSpec, name: str) -> None:
-    if difference := difference_to_a_policy(spec, other):
+    if difference := spec.difference_to_a_policy(other):
         raise UsageError(f"Cannot evaluate on {name}: the policy's environment and it differ in their {difference}.")
-
-
-def difference_to_a_policy(first: EnvSpec, second: EnvSpec) -> str:
-    """Only critics read the state."""
-    return dataclasses.replace(first, state_size=0).difference(dataclasses.replace(second, state_size=0))
 
 
 def spec_of(environment: Environment, options: BatchOptions) -> EnvSpec:

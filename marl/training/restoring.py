@@ -23,7 +23,6 @@ from marl.runs.job import HOW_TO_RUN
 from marl.runs.logs import TABLES, read_rows
 from marl.runs.opponents import has_copy
 from marl.training.configuring import build_config, users_settings
-from marl.training.environments import difference_to_a_policy
 from marl.training.trainer import Training
 from marl.viz.recordings import list_gifs
 
@@ -240,7 +239,7 @@ def _differences(training: Training, saved: Mapping[str, Any]) -> str:
 
 
 def _require_same_spaces(training: Training, saved: Mapping[str, Any], spec: EnvSpec) -> None:
-    if difference := difference_to_a_policy(spec, training.actor.spec):
+    if difference := spec.difference_to_a_policy(training.actor.spec):
         raise UsageError(f"{saved['path']} and {training.env_labels[0]} differ in their {difference}.")
 
 

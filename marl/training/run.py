@@ -126,15 +126,15 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
             return _carry_out(training, spent)
 
 
-def rehearse(config: Config, here: bool = True) -> list[str]:
-    """Raise what `start` would raise before it trains, and return what it would remark on. Nothing is written."""
+def rehearse(config: Config, here: bool = True) -> tuple[Config, list[str]]:
+    """Raise what `start` would before it trains, and return its settings and its remarks. Nothing is written."""
     config, spec = fitted(config, find_opponents(config.opponent, config))
     if here:
         require_memory(spec, config, algorithm_of(config))
     with _assembled(dataclasses.replace(config, workers=0, copies=1), [], spec) as training:
         if config.init_from is not None:
             restoring.take_weights(training, config.init_from)
-        return list(notices(dataclasses.replace(config, topology=training.config.topology), spec))
+        return config, list(notices(dataclasses.replace(config, topology=training.config.topology), spec))
 
 
 @contextlib.contextmanager

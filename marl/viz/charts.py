@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,9 +61,9 @@ class Chart:
         return text.getvalue().partition("</metadata>")[2].rpartition("</svg>")[0]
 
     def save(self, *paths: Path) -> None:
-        from matplotlib.patches import Patch
-
         with self._drawn(layout="constrained") as figure:
+            from matplotlib.patches import Patch
+
             if self.labels:
                 figure.axes[0].set(xlabel=self.labels[0], ylabel=wrapped(self.labels[1], round(14 * self.size[1])))
             if self.legend:
@@ -76,7 +77,11 @@ class Chart:
 
     @contextlib.contextmanager
     def _drawn(self, layout: Literal["constrained"] | None) -> Iterator[Figure]:
-        from matplotlib import style
+        try:
+            from matplotlib import style
+        except ValueError:  # a notebook has named its own backend, which this Python lacks. Files need none
+            os.environ.pop("MPLBACKEND", None)
+            from matplotlib import style
         from matplotlib.figure import Figure
 
         with style.context(["default", _STYLE]):  # whatever the user's own settings are

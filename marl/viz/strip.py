@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from marl.envs.games.board import colour_of
+from marl.envs.games.game import colour_of
 from marl.envs.spec import EnvSpec
 
 Trace: TypeAlias = Mapping[str, Mapping[str, list]]

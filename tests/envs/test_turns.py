@@ -206,3 +206,13 @@ def test_onnxruntime_takes_turns_as_the_policy_does(train, tmp_path):
         assert flat[~inputs["waiting"]].item() == actions[env.agents[0]]
         np.testing.assert_allclose(inputs["memory"][:, -17:-1], policy._decision.state["hidden"][0], atol=1e-5)
         rewards = env.step(actions)[1]
+
+
+def test_a_saved_bargain_knows_whose_turn_it_is():
+    played, fresh = (marl.make_batched("marl/bargain-v0") for _ in range(2))
+    played.reset(), fresh.reset()
+    played.step(np.float32([[[3], [0]]]))
+    fresh.load_state_dict(played.state_dict())
+    with pytest.raises(marl.UsageError):
+        fresh.step(np.float32([[[0], [99]]]))
+    assert fresh.step(np.float32([[[99], [0]]])).rewards.tolist() == [pytest.approx([0.7, 0.3])]

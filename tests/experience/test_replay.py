@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from marl import UsageError
-from marl.experience.replay import Replay
+from marl.experience.replay import Replay, _bytes
 from tests.helpers import Rig, assert_same
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
 
@@ -85,7 +85,7 @@ def test_every_step_is_sampled_equally_often():
 def test_memory_holds_one_observation_a_step_whatever_the_history():
     spec = Rig(Stage).spec
     # For each of 3 agents: 3 observed numbers, 2 actions and a reward as float32, and 4 flags.
-    assert {Replay(spec, 1000, 1, depth, 1).nbytes for depth in (0, 1, 50)} == {1000 * 3 * (7 * 4 + 4)}
+    assert {_bytes(Replay(spec, 1000, 1, depth, 1)._rows) for depth in (0, 1, 50)} == {1000 * 3 * (7 * 4 + 4)}
 
 
 @pytest.mark.parametrize(("size", "complaint"), [(10**13, "GiB is free. Lower --replay-size"), (8, "at least 20")])

@@ -64,6 +64,6 @@ def test_there_are_too_few_seeds_where_no_exact_test_could_tell(seeds, others):
 def test_intervals_by_hand():
     assert median_of(np.arange(10.0)[::-1]) == Estimate(4.5, 1, 8, 0.95)  # the sign test's table: second from each end
     assert median_of(np.array([1.0, 4])) == Estimate(2.5) == gain_of(np.array([2.0, 5]), np.ones(9))
-    assert verdict(gain_of(np.ones(5), np.ones(5)), 5, 5) == "no clear difference"
+    assert verdict(gain_of(np.full(5, 0.1 + 0.2), np.full(5, 0.3)), 5, 5) == "no clear difference"
     assert mean_interval(np.array([1.0, 2, 3])) == pytest.approx([2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5], abs=1e-4)
     assert mean_interval(np.array([1.0])) is None

@@ -35,11 +35,11 @@ GAME = "marl/rendezvous-v0"
     ],
 )
 def test_a_setting_that_can_have_no_effect_gets_one_note(settings, note):
-    notes = rehearse(make_config(**{"env": GAME} | settings))
+    _, notes = rehearse(make_config(**{"env": GAME} | settings))
     assert len(notes) == bool(note) and note in "".join(notes)
 
 
 def test_a_stock_walker_task_points_to_the_simulator_and_its_presets():
-    (note,) = rehearse(make_config("sisl/multiwalker-v10"))
+    _, (note,) = rehearse(make_config("sisl/multiwalker-v10"))
     assert "--env marl/multiwalker-v0" in note and "marl.experiments.walker_ddpg" in note
-    assert not rehearse(make_config("marl/multiwalker-v0"))
+    assert not rehearse(make_config("marl/multiwalker-v0"))[1]

@@ -7,7 +7,9 @@ from gymnasium import spaces
 import marl
 from marl.runs.job import LocalJob
 from marl.sweeps.plan import Plan
+from marl.sweeps.sweep import _checked
 from marl.training.configuring import SPARSE, build_config
+from marl.training.console import Console
 from marl.training.fitting import fitted
 from tests.helpers import BRIEF, make_config
 from tests.stage import BOX, Stage
@@ -71,3 +73,8 @@ def test_playing_greedily_a_run_that_was_scored_on_samples_is_remarked_on(train,
     for deterministic in (False, True):
         marl.evaluate(run, episodes=2, deterministic=deterministic)
         assert ("add --no-deterministic" in capsys.readouterr().err) == deterministic
+
+
+def test_a_sweep_says_where_its_groups_differ_unasked(short_trial, capsys):
+    _checked(Plan.of({"env": paying, "grid": "algo=mappo,qmix", "epochs": 2, "steps": 1000}), Console(quiet=True))
+    assert "also differ in --rollout-steps, --entropy, --optimiser, --policy-lr, --eval-d" in capsys.readouterr().err

@@ -20,7 +20,8 @@ from marl.runs.statistics import TOO_FEW
 from marl.viz.charts import Series, curves
 from marl.viz.report.comparison import comparison_page
 from marl.viz.report.record import Record
-from tests.helpers import BRIEF, ROOT, rows
+from marl.viz.report.standings import grouped, standings
+from tests.helpers import BRIEF, ROOT, python, rows
 from tests.stage import Stage
 
 GAME = "marl/rendezvous-v0"
@@ -138,6 +139,26 @@ def test_a_team_that_earns_more_and_crashes_more_is_shown_to_do_both(forge, tmp_
     assert " & ".join(["rounds 1", *row]).replace("%", r"\%") in (tmp_path / "paper/figures/comparison.tex").read_text()
 
 
+def test_only_finished_runs_count_and_only_real_differences_make_groups(forge):
+    def read_all(*runs):
+        return [(each.group, each.by_seed) for each in standings(grouped([Record.read(Path(run)) for run in runs]))]
+
+    cut_short = Path(forge(9, seed=1))
+    (cut_short / "result.json").unlink()
+    (cut_short / "evaluations.jsonl").write_text(json.dumps(REPORT) + "\n")
+    assert read_all(forge(1, seed=0), cut_short) == [("all", {0: 1})]
+    orders = forge(1, seed=0, env_kwargs={"a": 1, "b": 2}), forge(2, seed=1, env_kwargs={"b": 2, "a": 1})
+    assert read_all(*orders) == [("all", {0: 1, 1: 2})]
+    long_runs = [forge(1, seed=seed, minutes=minutes) for seed, minutes in enumerate([120.0, 120.1, 125.0])]
+    assert read_all(*long_runs) == [("minutes 120", {0: 1, 1: 1}), ("minutes 125", {2: 1})]
+
+
+@pytest.mark.slow
+def test_a_notebooks_backend_that_is_not_installed_does_no_harm(forge, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    assert python("-m", "marl", "report", forge(1)).returncode == 0
+
+
 def test_three_seeds_are_too_few_however_often_they_are_repeated(forge, tmp_path):
     runs = [forge(9 * rounds + seed, rounds=rounds, seed=seed) for rounds in (0, 1) for seed in (0, 1, 2, 0, 1, 2)]
     assert main(["report", *runs, forge(3, rounds=2, seed=0), "--out", str(tmp_path / "a.html")]) == 0
@@ -184,7 +205,7 @@ def drawn(chart):
 
 
 def test_a_band_spans_the_seeds_and_its_line_is_their_median(forge, tmp_path):
-    records = [Record.read(Path(forge(score, seed=seed))) for seed, score in enumerate([1, 2, 9])]
+    records = [Record.read(Path(forge(score, seed=seed))) for seed, score in [(0, 1), (1, 2), (2, 8), (2, 10)]]
     charts = {each.name: each for each in comparison_page(records, tmp_path).exports()}
     curve, seeds = drawn(charts["return"]), drawn(charts["seeds_return"])
     assert curve.lines[0].get_xydata().tolist() == [[1, 2], [2, 4]]

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from marl.batches import Array, as_type
-from marl.envs.games.game import COLOURS, INK
+from marl.envs.games.game import INK
 from marl.errors import UsageError
 
 Level = TypeVar("Level")
@@ -68,10 +68,6 @@ class Board:
 
     def _points(self, points: np.ndarray | list[np.ndarray]) -> list[float]:
         return ((np.array(points)[:, ::-1] + 0.5) * self._cell + [0, OVERSAMPLING * HEADING]).ravel().tolist()
-
-
-def colour_of(agent: int) -> str:
-    return COLOURS[agent % len(COLOURS)]
 
 
 def spread(cells: np.ndarray) -> np.ndarray:

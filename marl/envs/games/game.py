@@ -94,10 +94,14 @@ class Game(BatchedEnv):
         pen.text((10, 10), f"{title}   mean reward {rewards.mean():.3f}" if step else title, INK)
         for agent, name in enumerate(self.spec.agents):
             y = ROW_HEIGHT * (agent + 1) + 20
-            pen.text((10, y), name, COLOURS[agent % len(COLOURS)], anchor="lm")
+            pen.text((10, y), name, colour_of(agent), anchor="lm")
             if step:
                 self.draw_agent(pen, y, agent, secrets, actions)
         return np.asarray(picture)
+
+
+def colour_of(agent: int) -> str:
+    return COLOURS[agent % len(COLOURS)]
 
 
 def draw_buttons(pen: ImageDraw.ImageDraw, y: int, labels: list[str], pressed: int, good: bool) -> None:

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from PIL import ImageDraw
 
 from marl.envs.batched import BatchOptions, fraction, whole_number
-from marl.envs.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, Game
+from marl.envs.games.game import FAINT, GOOD, INK, LEFT, RIGHT, Game, colour_of
 from marl.errors import UsageError
 
 
@@ -45,7 +45,7 @@ class _Guessing(Game):
         pen.line((target, y - 20, target, y + 20), GOOD, 3)
         if secrets[agent]:
             pen.circle((seen, y), 4, outline=INK)
-        pen.circle((said, y), 7, COLOURS[agent % len(COLOURS)])
+        pen.circle((said, y), 7, colour_of(agent))
 
 
 class Rendezvous(_Guessing):

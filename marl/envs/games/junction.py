@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
-from marl.envs.games.board import Board, colour_of, counted, level_of, spread, views
+from marl.envs.games.board import Board, counted, level_of, spread, views
+from marl.envs.games.game import colour_of
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.errors import UsageError

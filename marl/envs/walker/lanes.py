@@ -200,7 +200,7 @@ _exactly(
     lambda builder, mask: cgutils.is_true(builder, builder.bitcast(mask, ir.IntType(WIDTH))),
 )
 
-for _vector in map(VectorType, (2, 3, 7)):  # points, and the velocities of a lone body and of a walker
+for _vector in map(VectorType, (2, 7)):  # points, and a mechanism's velocities
     for _name in ("add", "iadd", "sub", "isub"):
         _exactly(getattr(operator, _name), _vector, (_vector, _vector), _each(_arithmetic("f" + _name[-3:])))
     _exactly(operator.mul, _vector, (LANES, _vector), _each(_arithmetic("fmul")))

@@ -117,7 +117,7 @@ def viewer(declared: type) -> Any:
     return intrinsic(view)
 
 
-def _get(context: Any, builder: Any, kind: Any, pointer: Any) -> Any:
+def _get(builder: Any, kind: Any, pointer: Any) -> Any:
     if isinstance(kind, _Place):
         return pointer
     if kind == MASK:  # kept as 0 or 1, so that it saves like any number
@@ -132,7 +132,7 @@ def _get(context: Any, builder: Any, kind: Any, pointer: Any) -> Any:
     return builder.load(pointer)
 
 
-def _set(context: Any, builder: Any, kind: Any, pointer: Any, value: Any) -> None:
+def _set(builder: Any, kind: Any, pointer: Any, value: Any) -> None:
     if kind == MASK:
         builder.store(builder.select(value, FLOATS([1.0] * WIDTH), FLOATS(None)), pointer)
     elif isinstance(kind, VectorType):
@@ -168,14 +168,14 @@ class _Fields(AttributeTemplate):
 @lower_getattr_generic(_Struct)
 def _get_field(context: Any, builder: Any, struct: _Struct, pointer: Any, name: str) -> Any:
     kind, cells = struct.fields[name]
-    return _get(context, builder, kind, _offset(builder, pointer, cells))
+    return _get(builder, kind, _offset(builder, pointer, cells))
 
 
 @lower_setattr_generic(_Struct)
 def _set_field(context: Any, builder: Any, sig: Any, arguments: Any, name: str) -> None:
     kind, cells = sig.args[0].fields[name]
     value = context.cast(builder, arguments[1], sig.args[1], kind)
-    _set(context, builder, kind, _offset(builder, arguments[0], cells), value)
+    _set(builder, kind, _offset(builder, arguments[0], cells), value)
 
 
 def _item(container: Any, index: Any) -> tuple[Any, Any] | None:
@@ -229,12 +229,12 @@ def _type_setitem(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, _List, types.Any)
 def _get_item(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
-    return _get(context, builder, sig.return_type, _item_pointer(builder, sig, arguments))
+    return _get(builder, sig.return_type, _item_pointer(builder, sig, arguments))
 
 
 @lower_builtin(operator.setitem, _List, types.Any, types.Any)
 def _set_item(context: Any, builder: Any, sig: Any, arguments: Any) -> None:
-    _set(context, builder, sig.args[2], _item_pointer(builder, sig, arguments), arguments[2])
+    _set(builder, sig.args[2], _item_pointer(builder, sig, arguments), arguments[2])
 
 
 @lower_builtin(operator.getitem, _Rows, types.Any)

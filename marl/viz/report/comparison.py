@@ -11,14 +11,14 @@ from marl.runs.statistics import FEWEST_SEEDS, median_rank
 from marl.viz.charts import LARGE, Chart, Series, curves, dots
 from marl.viz.report.markup import Grid, Page, Shown, address, key, tag
 from marl.viz.report.record import Record
-from marl.viz.report.standings import RETURN, Standing, grouped, measures, standings, table_of
+from marl.viz.report.standings import RETURN, Standing, by_seed, grouped, measures, standings, table_of
 from marl.viz.report.tables import Table
 
 MOST_CHARTS, MOST_GROUPS = 12, 40  # the table has them all
 _METHOD = (
-    "Each run gives its closing score, on episodes that did not choose its checkpoint. Returns are per agent. A gain "
-    "is the median difference between a run of the group and a run of the first. Intervals go by rank, and state the "
-    "coverage that so many seeds can give. Each verdict is at 5%, with no allowance for how many there are."
+    "Each finished run gives its closing score, on episodes that did not choose its checkpoint. Returns are per agent. "
+    "A gain is the median difference between a run of the group and a run of the first. Intervals go by rank, and "
+    "state the coverage that so many seeds can give. Each verdict is at 5%, with no allowance for how many there are."
 )
 
 
@@ -53,10 +53,11 @@ def _dots(ranked: list[Standing]) -> list[Chart]:
 
 def _curves(groups: dict[str, list[Record]]) -> list[Chart]:
     titles = {"eval_return": "Evaluation return per agent", "return": "Training return per agent"}
-    records, shown = itertools.chain(*groups.values()), list(groups.items())[:MOST_GROUPS]
-    if teams := list(dict.fromkeys(name for each in records for name in each.metrics_under("eval_return_by_team/"))):
-        # Between rivals, the mean over all agents may never move.
-        titles = {name: f"Evaluation return of {name.partition('/')[2]}" for name in teams[:4]}
+    shown = list(groups.items())[:MOST_GROUPS]
+    teams = [each.metrics_under("eval_return_by_team/") for each in itertools.chain(*groups.values())]
+    names = list(dict.fromkeys(itertools.chain(*teams)))[:4]
+    # Between rivals, the mean over all agents may never move.
+    titles = ({} if all(teams) else titles) | {name: f"Evaluation return of {name.partition('/')[2]}" for name in names}
     return [
         chart
         for metric, title in titles.items()
@@ -66,12 +67,15 @@ def _curves(groups: dict[str, list[Record]]) -> list[Chart]:
 
 def _band(label: str, members: list[Record], metric: str) -> Series:
     """The median and its interval, over the steps that all the runs cover."""
-    lines = [curve for record in members if len((curve := record.curve(metric))[0])]
+    seeds = [(each.config.get("seed"), curve) for each in members if len((curve := each.curve(metric))[0])]
+    lines = [line for _, line in seeds]
     if not lines or (first := max(xs[0] for xs, _ in lines)) > (last := min(xs[-1] for xs, _ in lines)):
         return Series(label, np.zeros(0), np.zeros(0))
     steps = np.linspace(first, last, min(100, *(len(xs) for xs, _ in lines)))
-    values, rank = np.sort([np.interp(steps, *line) for line in lines], 0), median_rank(len(lines))[0]  # [run, step]
-    return Series(label, steps, np.median(values, 0), values[[rank - 1, -rank]] if len(lines) >= FEWEST_SEEDS else None)
+    values = np.sort(list(by_seed((seed, np.interp(steps, *line)) for seed, line in seeds).values()), 0)  # [seed, step]
+    rank = median_rank(len(values))[0]
+    band = values[[rank - 1, -rank]] if len(values) >= FEWEST_SEEDS else None
+    return Series(label, steps, np.median(values, 0), band)
 
 
 def _runs(groups: dict[str, list[Record]], folder: Path) -> Shown:

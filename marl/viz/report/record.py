@@ -15,7 +15,7 @@ from marl.runs.wording import in_words, score_of
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, sort_keys=True)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How groups of runs compare, on every number that their closing scores hold."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -79,15 +79,19 @@ def _columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
 
 
 def standings(groups: Mapping[str, list[Record]]) -> list[Standing]:
-    """Measure by measure, with the return first."""
-    measured = {label: [(each.config.get("seed"), measures(each)) for each in runs] for label, runs in groups.items()}
+    """Measure by measure, with the return first. Only finished runs count."""
+    measured = {
+        label: [(each.config.get("seed"), measures(each)) for each in runs if each.result]
+        for label, runs in groups.items()
+    }
     every, result = [own for runs in measured.values() for _, own in runs], []
     for name in dict.fromkeys([RETURN, *(name for own in every for name in own)]):
-        if name == "episode length" and len({own.get(name) for own in every}) == 1:
+        if name.startswith("episode length") and len({own.get(name) for own in every}) == 1:
             continue
         first = None
         for label, runs in measured.items():
-            result.append(Standing(name, label, _by_seed(runs, name), first))
+            values = by_seed((seed, own[name]) for seed, own in runs if name in own)
+            result.append(Standing(name, label, values, first))
             first = first or result[-1]
     return result
 
@@ -96,13 +100,12 @@ def table_of(ranked: list[Standing]) -> Table:
     return Table("comparison", [each.row() for each in ranked], _HEADINGS, [each.data() for each in ranked])
 
 
-def _by_seed(runs: list[tuple[Any, dict[str, float]]], name: str) -> dict[Any, float]:
+def by_seed(runs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     """Runs that repeat a seed are no further evidence, and count as one."""
     values = defaultdict(list)
-    for seed, own in runs:
-        if name in own:
-            values[seed].append(own[name])
-    return {seed: float(np.mean(each)) for seed, each in values.items()}
+    for seed, value in runs:
+        values[seed].append(value)
+    return {seed: np.mean(each, 0) for seed, each in values.items()}
 
 
 def measures(record: Record) -> dict[str, float]:
@@ -144,4 +147,6 @@ def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record
 def _shown(record: Record, name: str) -> str:
     value = record.config.get(name)
     # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
-    return f"{value:.2g}" if name == "minutes" and isinstance(value, float) else as_text(value)
+    if name == "minutes" and isinstance(value, float):
+        return f"{value:.2g}" if value < 10 else str(round(value))
+    return as_text(value)

@@ -1,23 +1,14 @@
-"""What an agent sends, and what it does with what it hears.
+"""Our protocol: propose, hear the neighbours' offers, revise."""
 
-A protocol is written for one agent: it treats [copy, agent] as a batch, and is handed whatever has arrived.
-"""
-
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from marl import references
-from marl.batches import Batch
-from marl.config.settings import Code, PolicyConfig
-from marl.errors import UsageError, did_you_mean
+from marl.config.settings import PolicyConfig
 from marl.groups import AgentGroups, GroupLinear, GroupMLP, PerGroup
-
-IMPOSSIBLE = -1e9  # a logit; unlike -inf, it leaves a softmax over nothing finite
+from marl.negotiation.protocols import IMPOSSIBLE, Proposal, Shape
 
 
 @dataclass(frozen=True)
@@ -26,56 +17,6 @@ class Sizes:
     offer: int  # the proposal, then the message
     heard: int  # an offer, any shared codes and, between teams, 1 for a rival
     neighbours: int
-
-
-@dataclass(frozen=True)
-class Proposal(Batch):
-    """Where an agent stands between two rounds."""
-
-    z: Tensor  # [copy, agent, value]: an unsquashed action and message, or a baseline's hidden state
-    codes: Tensor  # [copy, agent, code]: what the agent knows
-    prepared: Tensor  # the part of a revision that depends on that alone
-    window: Tensor | None = None  # what it shares in place of its codes, under --memory attention
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What a protocol is built around."""
-
-    codes: int
-    actions: int
-    shared: int  # values that arrive after each offer: codes, and whether it is a rival's
-    slots: int  # for neighbours
-    ordered: bool  # a slot has a meaning: left or right
-
-
-class Protocol(typing.Protocol):
-    """A class in this package that has a `name` is a value of --protocol."""
-
-    least_message: ClassVar[int]  # the --message-size that it needs
-    proposed: int  # values of its offer that are a proposal. A message follows them
-
-    def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None: ...
-
-    def propose(self, codes: Tensor) -> Proposal: ...
-
-    def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
-        """The offer, within -1 and 1. `squash` makes that of an action with a message after it."""
-
-    def revise(self, proposal: Proposal, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor) -> Proposal: ...
-
-    def commit(self, proposal: Proposal) -> Tensor:
-        """The unsquashed action, were it to stop here."""
-
-
-def find_protocol(protocol: Code) -> Any:
-    """The class of a `Protocol`."""
-    if references.is_code(protocol):
-        return OwnProtocol
-    if protocol not in (known := references.named_classes("marl.negotiation")):
-        hint = did_you_mean(str(protocol), known)
-        raise UsageError(f"--protocol must be {' or '.join(known)}, or file.py:name, not {protocol!r}.{hint}")
-    return known[str(protocol)]
 
 
 class Negotiate(nn.Module):
@@ -159,49 +100,3 @@ class AttentiveReviser(nn.Module):
 class OwnReviser(PerGroup):
     def prepare(self, context: Tensor) -> Tensor:
         return context
-
-
-@dataclass(frozen=True)
-class ProtocolSizes:
-    codes: int  # what an agent knows
-    hidden: int
-    message: int
-    heard: int  # a message, any shared codes and, between teams, 1 for a rival
-    neighbours: int
-    actions: int
-
-
-class OwnProtocol(PerGroup):
-    """The user's module has the four steps as methods, and keeps whatever it likes in one tensor between them."""
-
-    proposed, least_message = 0, 1
-
-    def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
-        message = config.message_size
-        self.sizes = ProtocolSizes(
-            shape.codes, config.hidden, message, message + shape.shared, shape.slots, shape.actions
-        )
-        super().__init__(groups, "protocol", config.protocol, [(self.sizes,)] * len(groups), None)
-        for name in ("propose", "send", "revise", "commit"):
-            if not callable(getattr(self.members[0], name, None)):
-                raise UsageError(f"Your protocol has no method {name}. It needs propose, send, revise and commit.")
-
-    def propose(self, codes: Tensor) -> Proposal:
-        return Proposal(self(codes), codes, codes)
-
-    def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._step("send", self.sizes.message, proposal.z).tanh()
-
-    def revise(self, proposal: Proposal, offer: Tensor, heard: Tensor, audible: Tensor, rate: Tensor) -> Proposal:
-        return replace(proposal, z=self._step("revise", None, proposal.z, heard, audible))
-
-    def commit(self, proposal: Proposal) -> Tensor:
-        return self._step("commit", self.sizes.actions, proposal.z)
-
-    def _of_group(self, group: int, inputs: list[Tensor], name: str = "propose", outputs: int | None = None) -> Tensor:
-        result = getattr(self.members[group], name)(*inputs)
-        return self._checked(result, *inputs[0].shape[:2], outputs=outputs, part=f"protocol's {name}")
-
-    def _step(self, name: str, outputs: int | None, *inputs: Tensor) -> Tensor:
-        parts = [self._of_group(group, own, name, outputs) for group, own in enumerate(self._split(inputs))]
-        return self._joined(parts, inputs[0].shape[1])
