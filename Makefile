@@ -3,12 +3,13 @@ BIN := .venv/bin
 # The tests start many interpreters. Compiling what they import once is quicker than compiling everything installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check long lint
+.PHONY: demo test check long lint simulator
 
 demo: .venv/.core
 	$(BIN)/python -m marl.experiments.walker_ddpg $(FLAGS)
 
-test: lint
+test: .venv/.dev
+	$(MAKE) -j 2 lint simulator
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
 
 long: .venv/.dev
@@ -22,6 +23,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
+
+# Beside lint, on the core that it leaves idle. Otherwise both of pytest's workers may compile it.
+simulator: .venv/.dev
+	$(BIN)/python -c "import marl; marl.make_batched('marl/multiwalker-v0').reset()"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

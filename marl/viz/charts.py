@@ -9,6 +9,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -77,11 +78,10 @@ class Chart:
 
     @contextlib.contextmanager
     def _drawn(self, layout: Literal["constrained"] | None) -> Iterator[Figure]:
-        try:
-            from matplotlib import style
-        except ValueError:  # a notebook has named its own backend, which this Python lacks. Files need none
-            os.environ.pop("MPLBACKEND", None)
-            from matplotlib import style
+        # Jupyter names its backend to every subprocess, and matplotlib refuses to load where that is not installed.
+        if "matplotlib_inline" in os.environ.get("MPLBACKEND", "") and not find_spec("matplotlib_inline"):
+            del os.environ["MPLBACKEND"]
+        from matplotlib import style
         from matplotlib.figure import Figure
 
         with style.context(["default", _STYLE]):  # whatever the user's own settings are

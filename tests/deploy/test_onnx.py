@@ -7,7 +7,7 @@ from gymnasium import spaces
 import marl
 from marl.cli import main
 from marl.envs.actions import to_flat
-from tests.helpers import BRIEF, ROOT
+from tests.helpers import BRIEF, ROOT, long
 from tests.nn.test_encoders import Seeing
 from tests.nn.test_pictures import Watching
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -64,7 +64,7 @@ def largest_difference(run, path, env, own, remember=True):
     return max(differences)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [long(case) if case in ("walkers", "no rewards") else case for case in CASES])
 def test_onnxruntime_acts_as_the_policy_does_over_an_episode(train, tmp_path, case):
     (make, settings), path = CASES[case], tmp_path / "policy.onnx"
     run = train(make, **BRIEF, **settings, policy_lr=0.01)

@@ -5,11 +5,14 @@ import re
 import shlex
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import marl
 from marl import cli
 from marl.config.layers import flag
+from marl.runs import job
+from marl.viz.charts import Chart
 from tests.helpers import BRIEF, ROOT
 
 TINY = BRIEF | {"steps": 60, "episode_limit": 20, "update_every": 20, "minibatches": 2}
@@ -38,7 +41,14 @@ def shell(line):
     raise ValueError(f"No way to run {line}")
 
 
+def run_here(command, **options):
+    """A sweep's run, without the seconds that a new Python takes. tests/sweeps/ starts real ones."""
+    status = cli.main(command[3:])
+    return types.SimpleNamespace(poll=lambda: status)
+
+
 def read(page):
+    job.subprocess, Chart.svg = types.SimpleNamespace(Popen=run_here, DEVNULL=None), lambda chart: ""
     train, resume = marl.train, marl.resume
     marl.train = lambda *arguments, **settings: train(*arguments, **settings | TINY)
     marl.resume = lambda run, **settings: resume(run, **settings | {"steps": 200} if "steps" in settings else settings)

@@ -15,7 +15,7 @@ import marl
 from marl.experiments import walker_ddpg, walker_ppo
 from marl.integrations.machin.bridge import algorithms
 from marl.training.configuring import build_config
-from tests.helpers import BRIEF, Rig, make_config, rows, weights
+from tests.helpers import BRIEF, Rig, long, make_config, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ GAME = "marl/rendezvous-v0"
     "settings",
     [
         {"algo": "maddpg", "steps": 3500},
-        {"algo": "mappo", "steps": 8000, "copies": 25, "rollout_steps": 500, "policy_lr": 2e-3},
+        long({"algo": "mappo", "steps": 8000, "copies": 25, "rollout_steps": 500, "policy_lr": 2e-3}),
     ],
     ids=["maddpg", "mappo"],
 )

@@ -217,7 +217,7 @@ def test_auto_flattens_what_it_cannot_convolve_and_says_why(capsys, seen, settin
     def env():
         return Seeing(spaces.Box(0, 255, (8, 6, 1), np.uint8), seen)
 
-    config, spec = fitted(make_config(env, **settings), [])
+    config, spec = fitted(make_config(env, **settings, steps=100), [])
     assert (config.encoder, spec.convolved) == (("mlp", "") if note else ("auto", "auto"))
     if note:
         assert note in capsys.readouterr().err

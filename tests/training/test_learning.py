@@ -8,7 +8,7 @@ import pettingzoo
 import pytest
 
 import marl
-from tests.helpers import ALGORITHMS, long, rows
+from tests.helpers import long, rows
 from tests.stage import Stage
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ def per_step(train, game, algo, ddpg_steps, ppo_steps, **settings):
     return train(f"marl/{game}-v0", algo=algo, **budget, **settings).mean_return / 10
 
 
-@pytest.mark.parametrize("algo", [*ALGORITHMS, long("sac"), "masac"])
+@pytest.mark.parametrize("algo", ["maddpg", "mappo", "masac", *map(long, ["ddpg", "ppo", "sac"])])
 def test_rendezvous_needs_one_round(train, algo):
     assert per_step(train, "rendezvous", algo, 4000, 15_000, rounds=1) >= -0.01
     assert -0.095 <= per_step(train, "rendezvous", algo, 3000, 10_000, rounds=0) <= -1 / 12 + 0.003
@@ -45,7 +45,7 @@ def test_rendezvous_through_workers_and_then_through_pettingzoo(train, rounds):
 
 
 @pytest.mark.parametrize("algo", ["ddpg", long("ppo"), long("sac")])
-@pytest.mark.parametrize("rounds", [0, 1, 2, 3])
+@pytest.mark.parametrize("rounds", [0, 1, long(2), 3])
 def test_relay_climbs_one_stair_a_round(train, algo, rounds):
     best = -(3 - rounds) / 12
     score = per_step(train, "relay", algo, 3000 + 700 * rounds, 10_000 + 5000 * rounds, rounds=rounds)

@@ -14,7 +14,7 @@ import marl
 from marl.cli import main
 from marl.runs import checkpoints
 from marl.training.evaluation import Evaluator
-from tests.helpers import ALGORITHMS, BRIEF, python, rows, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, long, python, rows, saved, weights
 from tests.stage import Stage
 
 GAME = "marl/rendezvous-v0"
@@ -83,9 +83,9 @@ def board_steps(run):
         {"algo": "maddpg", "workers": 1, "overlap": True, "update_every": 22, "action_repeat": 2, **WALKERS},
         {"algo": "mappo", "workers": 2, "threads": 2, **WALKERS},
         {"algo": "ddpg", "update_every": 14, "n_step": 2, **GRU},
-        {"algo": "maddpg", "update_every": 14, "workers": 1, **GRU},
+        long({"algo": "maddpg", "update_every": 14, "workers": 1, **GRU}),
         {"algo": "ppo", "rollout_steps": 26, **GRU},
-        {"algo": "mappo", "fragments": True, "rollout_steps": 28, "workers": 2, **GRU},
+        long({"algo": "mappo", "fragments": True, "rollout_steps": 28, "workers": 2, **GRU}),
     ],
     ids=[
         "ddpg",
