@@ -118,7 +118,7 @@ def test_arithmetic_with_numbers_counts_and_broadcasting(rows):
 
 @pytest.mark.parametrize("rows", [1, 7, 1000])
 def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(rows, monkeypatch, capsys):
-    monkeypatch.setattr("marl.capture.COMPILED_AFTER", 1)
+    monkeypatch.setattr("marl.capture.COMPILED_AFTER", 2)
 
     def function(given):
         x = given.values.requires_grad_()

@@ -105,3 +105,11 @@ def test_a_run_ends_with_the_same_weights_whenever_its_tapes_are_compiled(train,
         ends.append(weights(train("marl/relay-v0", **BRIEF, algo=algo)))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
     assert len(compiled) >= 2 and not any(compiled)
+
+
+def test_a_compiled_tape_is_not_held_to_how_the_function_rounds(monkeypatch, capsys):
+    monkeypatch.setattr("marl.capture.COMPILED_AFTER", 3)
+    calls = []
+    taped = capture(lambda x: calls.append(x) or x * 3, torch.device("cpu"))
+    assert [taped(np.float32([call, 1]))[0].item() for call in range(6)] == [0, 3, 6, 9, 12, 15]
+    assert len(calls) == 2 and not capsys.readouterr().err

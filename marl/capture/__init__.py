@@ -1,5 +1,6 @@
 """`capture(function)`: plain PyTorch, run in the quickest way that gives its result."""
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -65,14 +66,12 @@ class Captured:
         leaves = leaves_of(arguments)
         key = tuple([leaf if type(leaf) in PLAIN else (leaf.shape, leaf.dtype) for leaf in leaves])
         recording = self._recordings.pop(key, None)
-        compiles = getattr(recording, "plays", -1) == COMPILED_AFTER
-        if recording is not None and self._proven and not compiles:
+        if recording is not None and self._proven:
             self._recordings[key] = recording
-            return recording.play(leaves)
+            compiles = getattr(recording, "plays", -1) == COMPILED_AFTER
+            return _compiled_and_played(recording, leaves) if compiles else recording.play(leaves)
         if len(self._recordings) >= self._kept:
             del self._recordings[next(iter(self._recordings))]  # the one unused for longest
-        if compiles and recording is not None:
-            recording.compile()
         before = [each.clone() for each in self._changes]
         try:
             self._recordings[key], result = self._checked(recording, arguments, before)
@@ -103,13 +102,26 @@ class Captured:
 
             recording, expected = record(self._function, arguments)
         result = recording.play(leaves_of(arguments))
-        if not all(map(_agree, leaves_of(with_changes(result)), leaves_of(expected))):
-            raise ValueError("its replay gives another result")
+        _require_agreement(with_changes(result), expected)
         return recording, result
 
     def _undo(self, before: list[Tensor]) -> None:
         for now, old in zip(self._changes, before, strict=True):
             now.copy_(old)
+
+
+def _compiled_and_played(tape: Any, leaves: list[Any]) -> Any:
+    """It is checked against itself as it was. The function rounds otherwise, which can tip a row over PPO's clip."""
+    uncompiled = copy.copy(tape)
+    tape.compile()
+    result = map_arrays(Tensor.clone, tape.play(leaves))
+    _require_agreement(result, uncompiled.play(leaves))
+    return result
+
+
+def _require_agreement(replayed: Any, expected: Any) -> None:
+    if not all(map(_agree, leaves_of(replayed), leaves_of(expected))):
+        raise ValueError("its replay gives another result")
 
 
 def _agree(replayed: Any, eager: Any) -> bool:
