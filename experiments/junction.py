@@ -9,20 +9,15 @@ A seed whose folder is finished is only scored again.
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+from launch import python, trained
 
 import marl
 
 EPISODES, UDP = 1000, Path(__file__).parent.parent / "examples/udp.py"
 POOR_RADIO = ["--bits", 4, "--delay", 1, "--loss", 0.2, "--deadline", 0.002]
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
 
 
 def always_driving(level):
@@ -50,10 +45,8 @@ def main():
     driving, safe = always_driving(level), []
     print(f"always driving: {driving['crash_free']:.1%} free of crashes, {driving['delivered']:.2f} delivered")
     for seed in options.seeds:
-        folder = Path("runs", options.name, f"seed_{seed}")
-        if not (folder / "result.json").exists():
-            own = ["--env-kwargs", json.dumps(level), "--threads", 1, "--quiet", "--seed", seed, "--out", folder]
-            python("-m", "marl.experiments.junction", *own, *flags)
+        own = ["--env-kwargs", json.dumps(level), "--threads", 1, *flags]
+        folder = trained("junction", own, seed, Path("runs", options.name, f"seed_{seed}"))
         result = score(folder, level, options.poor_radio)
         last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
         safe.append(result["crash_free"])

@@ -13,7 +13,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from three_ways import python, trained
+import three_ways
+from launch import python, trained
 
 EPISODES = 100
 
@@ -25,7 +26,8 @@ def seeds_of(commit, count):
 
 
 def scored(folder, checkpoint):
-    return json.loads(python("marl", "eval", folder, "--checkpoint", checkpoint, "--episodes", EPISODES, "--json"))
+    flags = ["--checkpoint", checkpoint, "--episodes", EPISODES, "--json"]
+    return json.loads(python("-m", "marl", "eval", folder, *flags))
 
 
 def score(folder):
@@ -49,8 +51,12 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--seeds-of", nargs=2, metavar=("COMMIT", "COUNT"), help="take up to 10 seeds from its hash")
     parser.add_argument("--name", help="of the folder under runs/")
+    parser.add_argument("--three-ways", action="store_true", help="as three_ways.py does")
     options, flags = parser.parse_known_args()
     seeds = seeds_of(*options.seeds_of) if options.seeds_of else options.seeds
+    if options.three_ways:
+        three_ways.compare(options.task, flags, seeds, options.name)
+        return
     root = Path("runs", options.name or Path(options.task).stem)
     # One at a time: a budget in minutes needs the machine to itself.
     scores = [score(trained(options.task, flags, seed, root / f"seed_{seed}")) for seed in seeds]

@@ -147,6 +147,9 @@ class Algorithm(ABC):
     def has_learned(self) -> bool:
         return self.counts.get("policy_updates", self.counts["updates"]) > 0
 
+    def why_not_learned(self) -> str:
+        return "The budget ran out before the first policy update"
+
     @property
     def networks(self) -> dict[str, nn.Module]:
         """Its own, beside the actor."""

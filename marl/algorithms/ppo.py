@@ -152,6 +152,9 @@ class PPO(OnPolicy):
         may_wait = not self.has_learned and is_ours(type(self))  # a subclass may have more to learn from
         return may_wait and not self.shaped_rewards(trajectory).any()
 
+    def why_not_learned(self) -> str:
+        return "The budget ran out before the first reward" if self.counts["updates"] else super().why_not_learned()
+
     @torch.no_grad()
     def prepare(self, trajectory: Trajectory, next_inputs: ActorInput) -> PPOBatch:
         alive, features = trajectory.inputs.alive, self.actor.preprocessor(trajectory.inputs)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from marl import references
-from marl.algorithms import PPO
 from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.settings import Code, Config
 from marl.envs.spec import EnvSpec
@@ -225,9 +224,7 @@ def _conclude(training: Training) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
     folder, config = training.path, training.config
     if not training.algorithm.has_learned:
-        waited = isinstance(training.algorithm, PPO) and training.algorithm.counts["updates"]
-        first = "reward" if waited else "policy update"
-        training.console.notice(f"The budget ran out before the first {first}, so nothing was learned.")
+        training.console.notice(f"{training.algorithm.why_not_learned()}, so nothing was learned.")
     best = load_saved(folder, None)
     name = "latest" if len(training.actor.groups.teams) - len(config.opponent) > 1 else "best"
     evaluation, filmed = training.evaluator.conclude(weights_of(best), best["env_changes"], folder, training.steps)
