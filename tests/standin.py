@@ -179,8 +179,8 @@ def on_the_cpu(walkers):
             f"call i32 @llvm.nvvm.read.ptx.sreg.{register}.x()", f"load i32, ptr inttoptr (i64 {address} to ptr)"
         )
     target, module = binding.Target.from_default_triple(), binding.parse_assembly(code)
-    machine = target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), 1)
-    engine = binding.create_mcjit_compiler(module, machine)
+    # Not for this very processor: with AVX-512, LLVM 22 aborts on a call that passes a mask of one lane.
+    engine = binding.create_mcjit_compiler(module, target.create_target_machine(opt=1))
     engine.finalize_object()
     return engine, place
 
