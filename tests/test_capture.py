@@ -11,7 +11,7 @@ from gymnasium import spaces
 from marl.batches import Batch
 from marl.capture import capture, kernels, rounded_up
 from marl.nn.actor import Actor
-from tests.helpers import ALGORITHMS, BRIEF, rows, weights
+from tests.helpers import BRIEF, long, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 CPU = torch.device("cpu")
@@ -191,7 +191,7 @@ def test_padding_makes_the_sizes_few_and_only_the_latest_tapes_are_kept():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ["maddpg", "mappo", long("ddpg"), long("ppo")])
 @pytest.mark.parametrize(
     "settings",
     [

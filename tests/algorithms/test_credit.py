@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import marl
 from tests.algorithms import test_ddpg, test_ppo
-from tests.helpers import Rig
+from tests.helpers import Rig, long
 from tests.stage import Stage
 
 # The rewards are 10 and 11 on the first step, and then b's alone: 21 and 31. The rival's must count for nothing.
@@ -68,7 +68,7 @@ class Sacrifice(Stage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["maddpg", "ppo"])
+@pytest.mark.parametrize("algo", [long("maddpg"), "ppo"])
 @pytest.mark.parametrize(("split", "leaves"), [("mean", 1), ("own", 0)])
 def test_a_sacrifice_is_learned_where_rewards_are_shared_and_only_there(train, algo, split, leaves):
     run = train(Sacrifice, algo=algo, steps=4000, rounds=0, share_parameters=False, reward_split=split, eval_episodes=1)

@@ -43,7 +43,7 @@ def test_a_power_of_two_changes_no_weight(paying, algo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["ddpg", "mappo", long("maddpg"), long("ppo")])
+@pytest.mark.parametrize("algo", ["maddpg", *map(long, ["ddpg", "ppo", "mappo"])])
 @pytest.mark.parametrize("factor", [0.001, 10_000])
 def test_it_learns_at_any_scale(paying, algo, factor):
     budget = {"steps": 15_000, "copies": 50} if "ppo" in algo else {"steps": 4000}

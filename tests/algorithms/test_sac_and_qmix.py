@@ -11,7 +11,7 @@ from torch import nn
 import marl
 from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.losses import squared_error
-from tests.helpers import BRIEF, Rig, rows, weights
+from tests.helpers import BRIEF, Rig, long, rows, weights
 from tests.negotiation.test_channel import RADIO
 from tests.nn.test_encoders import Encoder, Seeing
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -126,7 +126,7 @@ def test_qmix_earns_8_on_the_two_step_game_where_a_sum_of_values_earns_7(train, 
     assert rows(run, "evaluations")[-1]["mean_return"] == 7 + mixes
 
 
-@pytest.mark.parametrize("algo", ["sac", "masac", "qmix"])
+@pytest.mark.parametrize("algo", [long("sac"), "masac", "qmix"])
 def test_they_take_the_whole_radio_a_memory_and_masks_and_resume_exactly(train, capsys, algo):
     settings = BRIEF | RADIO | {"algo": algo, "memory": "gru", "sequence_length": 4, "burn_in": 2, "update_every": 20}
     settings |= {"epsilon": 1}  # which, like a talk cost, would otherwise follow the budget

@@ -15,7 +15,7 @@ from marl.deploy.agent import Agent, slots_of
 from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
 from tests.deploy.test_onnx import LONG, UNLIKE
-from tests.helpers import BRIEF, ROOT, make_team, python, saved
+from tests.helpers import BRIEF, ROOT, long, make_team, python, saved
 from tests.nn.test_encoders import Seeing
 from tests.nn.test_pictures import watching
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -49,7 +49,7 @@ CASES = {
     "own parts": (Seeing, OWN),
     "silent": (Stage, {"rounds": 0}),
 }
-EXPORTED = ["line", "ring", "full", "nearest", "table", "attention"]
+EXPORTED = ["line", "full", *map(long, ["ring", "nearest", "table", "attention"])]
 
 
 class Exported:

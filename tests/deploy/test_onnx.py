@@ -35,6 +35,7 @@ CASES = {
     "whole numbers": (lambda: Stage(LONG, spaces.Box(-400, 900, (2,), np.int32)), {}),
     "silent": (Stage, {"rounds": 0, "history": 0}),
 }
+FURTHER = ("walkers", "no rewards", "encoder", "silent")
 
 
 def largest_difference(run, path, env, own, remember=True):
@@ -64,7 +65,7 @@ def largest_difference(run, path, env, own, remember=True):
     return max(differences)
 
 
-@pytest.mark.parametrize("case", [long(case) if case in ("walkers", "no rewards") else case for case in CASES])
+@pytest.mark.parametrize("case", [long(case) if case in FURTHER else case for case in CASES])
 def test_onnxruntime_acts_as_the_policy_does_over_an_episode(train, tmp_path, case):
     (make, settings), path = CASES[case], tmp_path / "policy.onnx"
     run = train(make, **BRIEF, **settings, policy_lr=0.01)

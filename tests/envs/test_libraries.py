@@ -70,7 +70,7 @@ def plain_returns(env, seed, *actions):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", [long("maddpg"), "mappo"])
-@pytest.mark.parametrize("env", [*GYMNASIUM, CHEETAH])
+@pytest.mark.parametrize("env", [long(env) if "intersection" in env else env for env in (*GYMNASIUM, CHEETAH)])
 def test_returns_are_those_of_a_plain_loop(train, env, algo, monkeypatch, tmp_path, learning_unpaid):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes its log there
     settings = GYMNASIUM.get(env, {"env_kwargs": {"scenario": "HalfCheetah", "agent_conf": "2x3"}})

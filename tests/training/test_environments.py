@@ -9,7 +9,7 @@ from gymnasium import spaces
 import marl
 from marl.nn import critics
 from tests.envs.test_adapter import SPACES
-from tests.helpers import ALGORITHMS, BRIEF, rows, weights
+from tests.helpers import ALGORITHMS, BRIEF, long, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 MPE = [name for name in pettingzoo.parallel_registry if name.startswith("mpe/")]
@@ -102,7 +102,7 @@ def test_several_environments_take_turns_and_are_logged_apart(train, algo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["maddpg", "mappo"])
+@pytest.mark.parametrize("algo", [long("maddpg"), "mappo"])
 @pytest.mark.parametrize(
     ("env", "kwargs"),
     [(name, {"continuous_actions": continuous}) for name in MPE for continuous in (False, True)]

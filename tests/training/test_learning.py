@@ -19,7 +19,7 @@ def per_step(train, game, algo, ddpg_steps, ppo_steps, **settings):
     return train(f"marl/{game}-v0", algo=algo, **budget, **settings).mean_return / 10
 
 
-@pytest.mark.parametrize("algo", ["maddpg", "mappo", "masac", *map(long, ["ddpg", "ppo", "sac"])])
+@pytest.mark.parametrize("algo", ["maddpg", "masac", *map(long, ["ddpg", "ppo", "mappo", "sac"])])
 def test_rendezvous_needs_one_round(train, algo):
     assert per_step(train, "rendezvous", algo, 4000, 15_000, rounds=1) >= -0.01
     assert -0.095 <= per_step(train, "rendezvous", algo, 3000, 10_000, rounds=0) <= -1 / 12 + 0.003
@@ -52,13 +52,13 @@ def test_relay_climbs_one_stair_a_round(train, algo, rounds):
     assert best - 0.02 <= score <= best * (1 - 0.04)
 
 
-@pytest.mark.parametrize("algo", ["ddpg", "ppo", "qmix", *map(long, ["maddpg", "mappo", "sac"])])
+@pytest.mark.parametrize("algo", ["ddpg", "ppo", *map(long, ["maddpg", "mappo", "sac", "qmix"])])
 def test_recall_needs_history(train, algo):
     assert per_step(train, "recall", algo, 5000, 6000, rounds=0, history=1) >= 0.94
     assert per_step(train, "recall", algo, 2000, 3000, rounds=0, history=0) <= 0.5 + 0.05
 
 
-@pytest.mark.parametrize("algo", ["ddpg", "ppo", *map(long, ["maddpg", "mappo", "masac", "qmix"])])
+@pytest.mark.parametrize("algo", ["ppo", *map(long, ["ddpg", "maddpg", "mappo", "masac", "qmix"])])
 def test_a_cue_five_steps_early_needs_the_gru(train, algo):
     settings = {"algo": algo, "history": 0} | ({"steps": 8000, "copies": 50} if "ppo" in algo else {"steps": 3000})
     assert train("marl/delayed-cue-v0", **settings, memory="gru").mean_return >= 0.98

@@ -13,7 +13,7 @@ from marl.cli import main
 from marl.training.sparring import POOL
 from marl.training.tournament import _ratings, _wins
 from tests.deploy.test_policy import Fixed, play
-from tests.helpers import BRIEF, rows, saved, weights
+from tests.helpers import BRIEF, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 TRADE, BARGAIN, EACH = "marl/trade-v0", "marl/bargain-v0", BRIEF | {"teams": "each"}
@@ -68,7 +68,7 @@ def test_a_frozen_team_acts_as_its_own_policy_does_whatever_the_learners_shape(t
     np.testing.assert_allclose(theirs[1][: 3 * len(theirs[0])], theirs[0] * 3, atol=1e-5)
 
 
-@pytest.mark.parametrize("talk", [False, True])
+@pytest.mark.parametrize("talk", [long(False), True])
 @pytest.mark.parametrize("algo", ["ddpg", "ppo"])
 def test_a_run_outlives_its_opponents_and_resumes_exactly(train, algo, talk):
     settings = EACH | {"algo": algo, "talk_across_teams": talk, "lr_schedule": "constant", "fragments": True}

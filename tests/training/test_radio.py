@@ -13,7 +13,7 @@ both_families = pytest.mark.parametrize("algo", [long("ddpg"), "ppo"])
 
 
 @both_families
-@pytest.mark.parametrize("bits", [1, 2])
+@pytest.mark.parametrize("bits", [long(1), 2])
 def test_the_error_on_rendezvous_comes_near_what_the_bits_allow_and_no_lower(train, algo, bits):
     bound, settings = 4.0**-bits / 12, {"rounds": 1, "message_size": 0, "history": 0, "bits": bits}
     # One bit fewer would give four times the bound.
