@@ -16,7 +16,7 @@ from marl.experience import replay
 from marl.experience.replay import Replay
 from marl.training import batching, hardware, sizing
 from tests.envs.test_conventions import Seeing
-from tests.helpers import ALGORITHMS, BRIEF, Rig, assert_same, rows, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, Rig, assert_same, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 GAME = "marl/rendezvous-v0"
@@ -57,8 +57,7 @@ def test_a_rollout_longer_than_the_budget_is_shortened(train):
 
 
 @pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize("algo", ["maddpg", "mappo"])
+@pytest.mark.parametrize("algo", [long("maddpg"), "mappo"])
 def test_a_run_in_fragments_resumes_exactly(train, tmp_path, algo):
     settings = LONG | {"algo": algo, "steps": 6000, "workers": 2, "copies": 4, "checkpoint_seconds": 0}
     settings |= {"eval_env": GAME}  # with its usual, short episodes

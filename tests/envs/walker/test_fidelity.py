@@ -19,6 +19,7 @@ from tests.envs.walker.twins import (
     step_both,
     velocity_errors,
 )
+from tests.helpers import long
 
 pytestmark = pytest.mark.slow
 
@@ -134,7 +135,7 @@ def random_episodes(name, count, limit):
     return lengths, last_rewards
 
 
-@pytest.mark.parametrize("name", [MULTIWALKER, pytest.param(BIPEDAL, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", [MULTIWALKER, long(BIPEDAL)])
 def test_random_episodes_last_as_long_and_end_in_the_same_ways(name):
     def measures(lengths, last_rewards):
         return lengths, lengths < 60, lengths < 80, last_rewards < -50, last_rewards < -101.7
