@@ -98,13 +98,14 @@ class PPO(OnPolicy):
 
     name, recurrent, learns_to_send, persuades = "ppo", True, True, True
     defaults = {"steps": 200_000, "max_grad_norm": 0.5, "action_penalty": 0.0}  # noqa: RUF012
-    saved = ("critic_state",)
+    saved = ("critic_state", "_patience")
     settings: Settings
 
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
         self.critic = Critic(actor, config, self.centralised, judges_actions=False)
         self.critic_state = self.critic.initial_state(count_copies(config))  # where each copy's last rollout ended
+        self._patience = 0  # how many more rollouts may end an episode before the policy waits for a reward
         self.value_scale = Normaliser(actor.groups, 1).to(actor.device)
         self.policy_optimiser = self.optimiser_for("policy", actor.network)
         self.critic_optimiser = self.optimiser_for("critic", self.critic)
@@ -148,9 +149,15 @@ class PPO(OnPolicy):
                 yield metrics
 
     def _waits_for_a_reward(self, trajectory: Trajectory) -> bool:
-        """Until the first, advantages are the critic's noise. Standardised, that can lead away from every reward."""
-        may_wait = not self.has_learned and is_ours(type(self))  # a subclass may have more to learn from
-        return may_wait and not self.shaped_rewards(trajectory).any()
+        """Without one, advantages are the critic's noise. Standardised, that can lead away from every reward.
+
+        Only a whole unpaid episode counts: in a mere fragment, the critic carries rewards from before and after.
+        """
+        if self.shaped_rewards(trajectory).any():
+            self._patience = 2  # this episode and the next
+        if trajectory.ended.any():
+            self._patience = max(0, self._patience - 1)
+        return not self._patience and is_ours(type(self))  # a subclass may have more to learn from
 
     def why_not_learned(self) -> str:
         return "The budget ran out before the first reward" if self.counts["updates"] else super().why_not_learned()

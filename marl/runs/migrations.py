@@ -81,7 +81,7 @@ def _algorithm(old: Mapping[str, Any]) -> dict[str, Any]:
     if "target_exchange" in old:
         new["target_actor"] = _actor_network(new.pop("target_exchange"))
     if "value_scale" in old:
-        new["critic_state"] = {}
+        new |= {"critic_state": {}, "_patience": 2}
     new["counts"] = {"updates": old["counts"]["critic_updates"], **old["counts"]}
     return new
 

@@ -185,18 +185,33 @@ class Heir(MAPPO):
     pass
 
 
-@pytest.mark.parametrize(("algo", "moves"), [("mappo", [False, False, True, True]), (Heir, [True] * 4)])
-def test_the_policy_waits_for_its_first_reward_and_no_other_while_the_critic_learns(algo, moves):
-    pay, moved = [], []
-    rig = Rig(lambda: unpaid_stage(pay), algo=algo, epochs=1)
-    rig.algorithm.follow(0)
-    networks = rig.actor.network, rig.algorithm.critic
-    for pay[:] in ([], [], [True], []):
-        before, rollout = [parameters_to_vector(each.parameters()) for each in networks], rig.collect()
-        list(rig.algorithm.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
-        after = [parameters_to_vector(each.parameters()) for each in networks]
-        moved.append([not torch.equal(*pair) for pair in zip(before, after, strict=True)])
-    assert moved == [[policy, True] for policy in moves]
+@pytest.mark.parametrize("algo", ["mappo", Heir])
+def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the_critic_learns(algo):
+    episodes = [  # each is three fragments, of which "$" is paid; and which of them move the policy
+        ("...", [False, False, False]),
+        (".$.", [False, True, True]),
+        ("...", [True, True, False]),
+        ("...", [False, False, False]),  # one lucky reward must not hand the policy to the critic's noise for good
+        ("..$", [False, False, True]),
+        ("..$", [True, True, True]),  # while every episode is paid, early or late, all of its steps are learned
+        ("$..", [True, True, True]),
+        ("..$", [True, True, True]),
+        ("...", [True, True, False]),
+    ]
+    pay = []
+    rig = Rig(lambda: unpaid_stage(pay), algo=algo, epochs=1, copies=1)
+    for fragments, moves in episodes:
+        for fragment, policy_moves in zip(fragments, moves, strict=True):
+            learner = type(rig.algorithm)(rig.actor, rig.config)  # as though resumed before every fragment
+            learner.load_state_dict(rig.algorithm.state_dict())
+            rig.algorithm, networks = learner, (rig.actor.network, learner.critic)
+            pay[:] = fragment.strip(".")
+            before, rollout = [parameters_to_vector(each.parameters()) for each in networks], rig.collect(2, False)
+            learner.follow(0)
+            list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
+            after = [parameters_to_vector(each.parameters()) for each in networks]
+            moved = [not torch.equal(*pair) for pair in zip(before, after, strict=True)]
+            assert moved == [policy_moves or algo is Heir, True]
 
 
 def test_a_run_that_is_never_paid_says_so(train, capsys):
