@@ -222,7 +222,7 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
 
 def _conclude(training: Training) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
-    folder, config = training.path, training.config
+    folder, config, seconds_spent = training.path, training.config, training.budget.seconds
     if not training.algorithm.has_learned:
         training.console.notice(f"{training.algorithm.why_not_learned()}, so nothing was learned.")
     best = load_saved(folder, None)
@@ -233,5 +233,5 @@ def _conclude(training: Training) -> Run:
     result |= {"checkpoint": name} | ({"score": evaluation.score} if config.opponent else {})
     run_folder.write_text(folder / "result.json", json.dumps({"format_version": FORMAT_VERSION, **result}, indent=1))
     write_report([folder], folder / "report.html")
-    training.console.table(summary.closing(training, result, gifs))
+    training.console.table(summary.closing(training, seconds_spent, result, gifs))
     return Run(folder, training.steps, evaluation.mean_return)

@@ -60,8 +60,8 @@ def _impaired(settings: Mapping[str, Any]) -> list[str]:
     return [name for name in names if settings[name] != RUN_FIELDS[name].default]
 
 
-def closing(training: Training, result: Mapping[str, Any], gifs: list[Path]) -> dict[str, str]:
-    (minutes, seconds), folder = divmod(round(training.budget.seconds), 60), training.path
+def closing(training: Training, seconds_spent: float, result: Mapping[str, Any], gifs: list[Path]) -> dict[str, str]:
+    (minutes, seconds), folder = divmod(round(seconds_spent), 60), training.path
     score, reports = score_of(result), result["reports"]
     rows = {"trained": f"{training.steps:,} steps and {training.episodes:,} episodes in {minutes}:{seconds:02d}"}
     if training.stopped_because:

@@ -1,6 +1,7 @@
 """Batches, replay and memory, against the budget and the machine."""
 
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from marl.cli import main
 from marl.experience import replay
 from marl.experience.replay import Replay
 from marl.training import batching, hardware, sizing
+from marl.training.evaluation import Evaluator
 from tests.envs.test_conventions import Seeing
 from tests.helpers import ALGORITHMS, BRIEF, Rig, assert_same, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -89,6 +91,19 @@ def test_episodes_that_outlast_a_tenth_of_the_minutes_are_cut(train, monkeypatch
     }
     train(slow, **settings | {"warmup": 10**6}, callbacks=[batches := Stop()])
     assert batches.sizes[0] <= 602 and batches.sizes[1] - batches.sizes[0] // 10 in (0, 1)
+
+
+def test_the_time_trained_leaves_out_the_closing_score(train, monkeypatch, capsys):
+    waits, conclude = [], Evaluator.conclude
+    monkeypatch.setattr("marl.budget.time", SimpleNamespace(monotonic=lambda: sum(waits), perf_counter=lambda: 0))
+    monkeypatch.setattr(Evaluator, "conclude", lambda *arguments: waits.append(57) or conclude(*arguments))
+
+    class Slow(marl.Callback):
+        def on_start(self, training):
+            waits.append(125)
+
+    train(GAME, **BRIEF, quiet=False, callbacks=[Slow()])
+    assert waits == [125, 57] and "episodes in 2:05\n" in capsys.readouterr().out
 
 
 def test_replay_takes_no_more_than_the_budget_can_fill(train, monkeypatch):
