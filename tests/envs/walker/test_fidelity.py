@@ -41,6 +41,8 @@ def is_faithful(errors):
 def test_one_step_gives_each_body_the_velocities_that_box2d_does(name, actor):
     stock, ours, _, _ = both(name, actor)
     errors = velocity_errors(stock, ours)
+    median, tail = np.max([np.percentile(error, [50, 90]) for error in errors.values()], axis=0)
+    print(f"{name}, {actor.__name__}: the worst body's median is {median:.2g}, and its 90th percentile {tail:.2g}")
     assert len(errors) == (12 if name == MULTIWALKER else 10)
     assert is_faithful(errors), {key: np.percentile(error, [50, 90]) for key, error in errors.items()}
 
