@@ -2,12 +2,13 @@
 
 python experiments/kill_and_resume.py [KILLS]
 
-A run is killed and resumed, again and again, until it finishes; then another starts. Every third kill waits for a
-checkpoint to be half written.
+A run is killed and resumed, again and again, until it finishes or has had its share of the kills; then another starts.
+Every third kill waits for a checkpoint to be half written.
 """
 
 import itertools
 import json
+import math
 import random
 import subprocess
 import sys
@@ -59,7 +60,8 @@ def main(kills, scratch):
             finish(start(*train, scratch / f"unbroken{number}"))
             expected[flags] = outcome(scratch / f"unbroken{number}")
         process, before = start(*train, folder), None
-        while killed < kills:
+        until = min(kills, killed + math.ceil(kills / len(RUNS)))  # or the first run may take them all
+        while killed < until:
             wait_for(lambda: newest(folder) != before, process)  # noqa: B023
             time.sleep(rng.uniform(0, 1.2))
             if killed % 3 == 0:
