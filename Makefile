@@ -27,7 +27,7 @@ lint: .venv/.dev
 # Beside lint, on the core that it leaves idle. Otherwise both of pytest's workers may compile it, for the CPU and for a GPU.
 simulator: .venv/.dev
 	$(BIN)/python -c "import marl; marl.make_batched('marl/multiwalker-v0').reset()"
-	$(BIN)/python -c "from marl.envs.walker import ptx; ptx.one_lane_code(3)"
+	$(BIN)/python -c "from marl.tasks.walker import ptx; ptx.one_lane_code(3)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,9 +13,9 @@ import pettingzoo
 import torch
 
 import marl
-from marl.experience.collector import CollectRequest
-from marl.experience.workers import ProcessPool
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.rollout.collector import CollectRequest
+from marl.rollout.workers import ProcessPool
 from marl.training.configuring import build_config, exploration_of
 from marl.training.environments import common_spec
 from marl.training.hardware import using_threads

@@ -26,10 +26,10 @@ from marl.budget import Budget
 from marl.capture import capture
 from marl.envs.device import DeviceEnv
 from marl.errors import in_one_line
-from marl.experience.collector import CollectRequest
-from marl.experience.pool import LocalPool
 from marl.experiments import walker_ddpg, walker_ppo
 from marl.nn import Actor
+from marl.rollout.collector import CollectRequest
+from marl.rollout.pool import LocalPool
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
 

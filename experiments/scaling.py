@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.profiler import profile
 
-from marl.experience.exploration import Greedy
-from marl.nn.actor import Actor
-from marl.nn.inputs import ActorInput
+from marl.policy.actor import Actor
+from marl.policy.inputs import ActorInput
+from marl.rollout.exploration import Greedy
 from marl.training.configuring import build_config
 from marl.training.environments import common_spec
 from marl.training.hardware import using_threads

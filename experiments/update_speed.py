@@ -18,10 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from marl.algorithms import Algorithm
 from marl.budget import Budget
 from marl.capture import capture
-from marl.experience.collector import CollectRequest
-from marl.experience.pool import LocalPool
 from marl.experiments import walker_ddpg, walker_ppo
 from marl.nn import Actor
+from marl.rollout.collector import CollectRequest
+from marl.rollout.pool import LocalPool
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
 from marl.training.hardware import using_threads

@@ -11,7 +11,7 @@ from marl.envs.registry import make_batched
 from marl.envs.split import split_body
 from marl.envs.vector import VectorEnv
 from marl.errors import RunError, UsageError
-from marl.experience.rollout import Rollout
+from marl.rollout.rollout import Rollout
 from marl.training.callbacks import Callback, Episode
 from marl.training.evaluation import Evaluation
 from marl.training.run import Run

@@ -93,7 +93,7 @@ def _tournament(runs: list[str], as_json: bool = False, **options: Any) -> None:
 
 
 def _watch(run: str, **options: Any) -> None:
-    from marl.training.inspection import watch
+    from marl.evaluation.inspection import watch
 
     for path in watch(run, **options):
         print(path, flush=True)

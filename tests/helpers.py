@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 
 from marl.envs.spec import EnvSpec
-from marl.experience.collector import CollectRequest
-from marl.experience.pool import LocalPool
-from marl.nn.actor import Actor
-from marl.nn.inputs import ActorInput
+from marl.policy.actor import Actor
+from marl.policy.inputs import ActorInput
+from marl.rollout.collector import CollectRequest
+from marl.rollout.pool import LocalPool
 from marl.runs import checkpoints
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from marl.capture import graph
 from marl.capture.tape import _tensors_in as tensors_in
-from marl.envs.walker import cuda, ptx
+from marl.tasks.walker import cuda, ptx
 
 MAY_CROSS = {"aten::copy_", "aten::_to_copy"}
 INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}

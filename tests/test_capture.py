@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from marl.batches import Batch
 from marl.capture import capture, kernels, rounded_up
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
 from tests.helpers import BRIEF, long, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 

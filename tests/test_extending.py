@@ -7,8 +7,8 @@ import pytest
 from tests.helpers import ROOT, python
 
 FILES = {
-    "marl/envs/games/echo.py": """
-from marl.envs.games.recall import Recall
+    "marl/tasks/games/echo.py": """
+from marl.tasks.games.recall import Recall
 
 class Echo(Recall):
     name, about = "marl/echo-v0", "a new game"
@@ -29,8 +29,8 @@ class Timid(PPO):
         print("shyness", self.settings.shyness)
         return super().learn(*batch)
 """,
-    "marl/negotiation/protocols/loudest.py": """
-from marl.negotiation.protocols.baselines import CommNet
+    "marl/policy/negotiation/protocols/loudest.py": """
+from marl.policy.negotiation.protocols.baselines import CommNet
 
 class Loudest(CommNet):
     name = "loudest"

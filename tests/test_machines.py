@@ -18,11 +18,11 @@ from packaging.requirements import Requirement
 import marl
 from marl import processes
 from marl.cli import main
-from marl.envs.walker import compiled, lanes
 from marl.experiments import walker_ddpg
 from marl.runs import checkpoints
 from marl.runs.job import LocalJob
 from marl.runs.logs import TABLES
+from marl.tasks.walker import compiled, lanes
 from tests.helpers import BRIEF, ROOT, make_config, python, rows, weights
 from tests.sweeps.test_sweep import wait_until
 
@@ -83,7 +83,7 @@ def test_an_environments_prints_stay_out_of_json(tmp_path, chatty):
 def with_files_of_at_most(size, *arguments):
     """The system refuses a longer write, as it does on a full disk."""
     script = f"""
-import resource, sys, marl.cli, marl.training.run, marl.training.inspection
+import resource, sys, marl.cli, marl.training.run, marl.evaluation.inspection
 sys.dont_write_bytecode = True
 resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))
 sys.exit(marl.cli.main({list(map(str, arguments))}))

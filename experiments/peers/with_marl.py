@@ -11,10 +11,10 @@ import work
 
 import marl
 from marl.budget import Budget
-from marl.experience.collector import CollectRequest
-from marl.experience.exploration import Greedy
-from marl.experience.pool import LocalPool
 from marl.nn import Actor, ActorInput
+from marl.rollout.collector import CollectRequest
+from marl.rollout.exploration import Greedy
+from marl.rollout.pool import LocalPool
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
 from marl.training.run import train

@@ -8,9 +8,9 @@ from marl.algorithms.ppo import MAPPO, PPO
 from marl.algorithms.qmix import QMIX
 from marl.algorithms.returns import generalised_advantages, n_step_targets
 from marl.algorithms.sac import MASAC, SAC
-from marl.experience.exploration import Exploration
-from marl.experience.rollout import Trajectory
-from marl.experience.transitions import Transitions
+from marl.rollout.exploration import Exploration
+from marl.rollout.rollout import Trajectory
+from marl.rollout.transitions import Transitions
 
 __all__ = [
     "DDPG",

@@ -19,11 +19,11 @@ from marl.algorithms.returns import n_step_targets
 from marl.batches import Array, Batch
 from marl.config.options import NONE, POSITIVE, SWITCH, UP_TO_ONE, count, one_of, option
 from marl.config.settings import Config
-from marl.experience.transitions import BurnIn, Transitions
 from marl.nn import Actor, ActorInput, ActorOutput, Critic, Noise
 from marl.nn.critics import any_truncated_early, bootstrap_values
-from marl.nn.encoders import Features
-from marl.nn.memory import State
+from marl.policy.encoders import Features
+from marl.policy.memory import State
+from marl.rollout.transitions import BurnIn, Transitions
 
 
 @dataclass

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from marl.batches import Array, as_tensors
-from marl.experience.transitions import Transitions
 from marl.nn import ActorInput
+from marl.rollout.transitions import Transitions
 
 
 def shifted(pictures: Array, offsets: np.ndarray) -> Array:

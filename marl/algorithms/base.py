@@ -25,17 +25,17 @@ from marl.capture import capture
 from marl.config.options import POSITIVE, SWITCH, count, one_of, option
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.experience.collector import CollectRequest
-from marl.experience.exploration import Exploration, Sampling
-from marl.experience.pool import count_copies
-from marl.experience.replay import Replay
-from marl.experience.rollout import Rollout, Trajectory
-from marl.experience.transitions import BurnIn, Transitions
-from marl.groups import TeamMean
 from marl.nn import Actor, ActorInput, Noise
-from marl.nn.encoders import Features
-from marl.nn.memory import State
-from marl.nn.normaliser import RewardScale
+from marl.policy.encoders import Features
+from marl.policy.groups import TeamMean
+from marl.policy.memory import State
+from marl.policy.normaliser import RewardScale
+from marl.rollout.collector import CollectRequest
+from marl.rollout.exploration import Exploration, Sampling
+from marl.rollout.pool import count_copies
+from marl.rollout.replay import Replay
+from marl.rollout.rollout import Rollout, Trajectory
+from marl.rollout.transitions import BurnIn, Transitions
 from marl.seeds import Purpose, derive_seed
 from marl.state import holds_weights, inherited_saved, restored, state_of
 

@@ -7,7 +7,7 @@ own target, so nothing but these bounds keeps it from running away.
 import torch
 from torch import Tensor
 
-from marl.groups import AgentGroups
+from marl.policy.groups import AgentGroups
 from marl.state import Stateful
 
 UNKNOWN = 1e20  # stands for a reward of any size, since a checkpoint holds no infinity

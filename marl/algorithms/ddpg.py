@@ -18,12 +18,12 @@ from marl.algorithms.sending import other_thresholds
 from marl.config.options import FRACTION, NOT_NEGATIVE, one_of, option
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.experience.exploration import Exploration
 from marl.nn import Actor
-from marl.nn.actor import ActorNetwork
-from marl.nn.distributions import like
-from marl.nn.encoders import Features
-from marl.nn.memory import State
+from marl.policy.actor import ActorNetwork
+from marl.policy.distributions import like
+from marl.policy.encoders import Features
+from marl.policy.memory import State
+from marl.rollout.exploration import Exploration
 
 TARGET_NOISE_LIMIT = 2.5  # in deviations
 OU_PULL = 0.15  # how fast Ornstein-Uhlenbeck noise forgets, per decision

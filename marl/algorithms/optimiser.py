@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from marl.capture import capture
 from marl.errors import RunError
-from marl.groups import NO_GROUP, AgentGroups, group_of_each_weight
+from marl.policy.groups import NO_GROUP, AgentGroups, group_of_each_weight
 from marl.state import Stateful
 
 _ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}

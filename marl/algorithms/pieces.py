@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from marl.envs.spec import EnvSpec
-from marl.groups import SWARM
+from marl.policy.groups import SWARM
 
 DECISIONS, PICTURE_VALUES = 4096, 2**24  # in a piece: of a swarm's agents, and of pictures
 

@@ -28,15 +28,15 @@ from marl.capture import rounded_up
 from marl.config.options import FRACTION, NONE, NOT_NEGATIVE, POSITIVE, SCHEDULE, SWITCH, count, option
 from marl.config.settings import Config
 from marl.errors import UsageError, say
-from marl.experience.pool import count_copies
-from marl.experience.rollout import PADDING, Trajectory
-from marl.groups import TeamMean
-from marl.negotiation.channel import EXACT
 from marl.nn import Actor, ActorInput, Critic, Noise
 from marl.nn.critics import any_truncated_early, bootstrap_values
-from marl.nn.encoders import Features
-from marl.nn.memory import State
-from marl.nn.normaliser import Normaliser
+from marl.policy.encoders import Features
+from marl.policy.groups import TeamMean
+from marl.policy.memory import State
+from marl.policy.negotiation.channel import EXACT
+from marl.policy.normaliser import Normaliser
+from marl.rollout.pool import count_copies
+from marl.rollout.rollout import PADDING, Trajectory
 
 VALUE_MEMORY = 10  # batches; the scale of early returns, all falls, says little of later ones
 VALUED_AT_ONCE = 1024  # rows; a whole rollout's hidden layers would set the run's peak of memory

@@ -21,14 +21,14 @@ from marl.algorithms.sending import other_thresholds
 from marl.config.options import FRACTION, UP_TO_ONE, option
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.experience.exploration import Exploration
-from marl.experience.transitions import Transitions
-from marl.groups import GroupLinear
-from marl.negotiation.exchange import CERTAIN
 from marl.nn import Actor, Noise
-from marl.nn.distributions import like
-from marl.nn.encoders import Encoder, Features
-from marl.nn.memory import State
+from marl.policy.distributions import like
+from marl.policy.encoders import Encoder, Features
+from marl.policy.groups import GroupLinear
+from marl.policy.memory import State
+from marl.policy.negotiation.exchange import CERTAIN
+from marl.rollout.exploration import Exploration
+from marl.rollout.transitions import Transitions
 
 MIXING_UNITS = 32
 ANNEALING = 0.3  # the share of the budget over which exploration falls from always to --epsilon

@@ -17,10 +17,10 @@ from marl.algorithms.sending import other_thresholds
 from marl.config.options import FRACTION, POSITIVE, option
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.groups import AgentGroups, Stacked
 from marl.nn import Actor, Noise
-from marl.nn.encoders import Features
-from marl.nn.memory import State
+from marl.policy.encoders import Features
+from marl.policy.groups import AgentGroups, Stacked
+from marl.policy.memory import State
 
 TEMPERATURE_LR = 0.01
 

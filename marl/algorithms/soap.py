@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from marl.algorithms.optimiser import Optimiser
-from marl.groups import AgentGroups, GroupLinear
+from marl.policy.groups import AgentGroups, GroupLinear
 from marl.state import Stateful
 
 DECAY = 0.99  # of the covariances, and of Adam's second moment

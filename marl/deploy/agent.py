@@ -25,11 +25,11 @@ from marl.envs.foreign import no_choice
 from marl.envs.outcomes import as_reward, is_newcomer
 from marl.envs.spec import Observation
 from marl.errors import RunError, UsageError, did_you_mean
-from marl.negotiation.protocols import Proposal
-from marl.negotiation.topology import NOBODY, Fixed
 from marl.nn import Actor, ActorInput
-from marl.nn.memory import State
-from marl.nn.step import ActorStep, Decision
+from marl.policy.memory import State
+from marl.policy.negotiation.protocols import Proposal
+from marl.policy.negotiation.topology import NOBODY, Fixed
+from marl.policy.step import ActorStep, Decision
 from marl.runs.actors import load_actor
 
 

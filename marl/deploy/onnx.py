@@ -20,10 +20,10 @@ from marl.config.inspecting import ExportOptions
 from marl.deploy.agent import seat_of, slots_of
 from marl.envs.spec import Observation
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
-from marl.nn.actor import Actor
-from marl.nn.inputs import ActorInput
-from marl.nn.memory import State
-from marl.nn.step import ActorStep, Choose, Decision
+from marl.policy.actor import Actor
+from marl.policy.inputs import ActorInput
+from marl.policy.memory import State
+from marl.policy.step import ActorStep, Choose, Decision
 from marl.runs.actors import load_actor
 from marl.runs.folder import replacing
 

@@ -15,10 +15,10 @@ from marl.envs.actions import to_native
 from marl.envs.outcomes import is_newcomer
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError
-from marl.experience.exploration import Playing
 from marl.nn import Actor, ActorInput, Noise
-from marl.nn.memory import State
-from marl.nn.step import ActorStep
+from marl.policy.memory import State
+from marl.policy.step import ActorStep
+from marl.rollout.exploration import Playing
 from marl.runs.actors import load_actor
 from marl.viz.trace import trace
 

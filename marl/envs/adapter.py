@@ -19,7 +19,7 @@ from marl.envs.snapshots import snapshot
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.split import OneAgent
 from marl.envs.turns import Waiting
-from marl.envs.walker.metrics import WalkerMetrics, stock_metrics
+from marl.envs.walker_metrics import WalkerMetrics, stock_metrics
 from marl.envs.wrapping import refuse_running_statistics
 from marl.errors import RunError, UsageError, in_one_line
 

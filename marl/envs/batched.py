@@ -12,7 +12,7 @@ from gymnasium import spaces
 from marl.batches import Array, Batch, in_numpy, library_of
 from marl.envs.spec import EnvSpec, Observation, reading_of
 from marl.envs.streams import Streams
-from marl.envs.walker.metrics import WalkerMetrics
+from marl.envs.walker_metrics import WalkerMetrics
 from marl.errors import RunError, UsageError
 from marl.seeds import derive_seed
 

@@ -1,9 +1,11 @@
-"""The marl/... environments. A game is any class in marl/envs/games/ that sets `name, about`."""
+"""The marl/... environments. A game is any class in marl/tasks/games/ that sets `name, about`."""
 
 import ast
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+TASKS = Path(__file__).parents[1] / "tasks"
 
 
 class Builtin(NamedTuple):
@@ -15,23 +17,30 @@ class Builtin(NamedTuple):
 
 
 def _simulated(name: str, stock: str) -> Builtin:
-    return Builtin("simulator", f"marl.envs.walker.envs:{name}", f"{stock}, on the fast simulator", stock)
+    return Builtin("simulator", f"marl.tasks.walker.envs:{name}", f"{stock}, on the fast simulator", stock)
 
 
 def _games() -> Iterator[tuple[str, Builtin]]:
     """They are read, not imported: an agent on a robot imports no environment."""
-    for path in sorted(Path(__file__).with_name("games").glob("*.py")):
+    for path in sorted([*TASKS.glob("*.py"), *TASKS.glob("games/*.py")]):
         for game in ast.parse(path.read_bytes()).body:
             for line in game.body if isinstance(game, ast.ClassDef) else []:
                 match game, line:
                     case ast.ClassDef(kind), ast.Assign([ast.Tuple([ast.Name("name"), ast.Name("about")])], value):
                         name, about = ast.literal_eval(value)
-                        yield name, Builtin("game", f"marl.envs.games.{path.stem}:{kind}", about)
+                        yield (
+                            name,
+                            Builtin(
+                                "game",
+                                f"marl.{'.'.join(path.with_suffix('').relative_to(TASKS.parent).parts)}:{kind}",
+                                about,
+                            ),
+                        )
 
 
 BUILTINS = dict(_games()) | {
     "marl/bipedal-legs-v0": Builtin(
-        "pettingzoo", "marl.envs.legs:bipedal_legs", "BipedalWalker-v3 with an agent for each leg"
+        "pettingzoo", "marl.tasks.legs:bipedal_legs", "BipedalWalker-v3 with an agent for each leg"
     ),
     "marl/multiwalker-v0": _simulated("Multiwalker", "sisl/multiwalker-v10"),
     "marl/bipedal-v0": _simulated("Bipedal", "BipedalWalker-v3"),

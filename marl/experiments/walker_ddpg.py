@@ -39,7 +39,7 @@ _PRESET = {
     # Wild copies soon fall. Only calm ones show the critic the long runs that are scored.
     "noise_min": 0.05,
     "noise_max": 0.7,
-    "observation_bonus": "marl.envs.gait:running_form",
+    "observation_bonus": "marl.tasks.gait:running_form",
     "reward_floor": -30,
     "reward_scale": 0.1,
     "gif_every": 10_000,

@@ -37,7 +37,7 @@ _PRESET = {
     "entropy": 0.035,
     "entropy_schedule": "linear",
     "action_penalty": 0.002,
-    "observation_bonus": "marl.envs.gait:running_form",
+    "observation_bonus": "marl.tasks.gait:running_form",
     "reward_scale": 0.1,
     "gif_every": 6000,
 }

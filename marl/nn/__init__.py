@@ -1,9 +1,9 @@
 """Torch modules. `Negotiation` is for a loop of your own; the rest are what an algorithm is given and builds on."""
 
-from marl.negotiation.exchange import ActorOutput, Noise
-from marl.nn.actor import Actor
 from marl.nn.critics import Critic
-from marl.nn.inputs import ActorInput
 from marl.nn.negotiation import Negotiation
+from marl.policy.actor import Actor
+from marl.policy.inputs import ActorInput
+from marl.policy.negotiation.exchange import ActorOutput, Noise
 
 __all__ = ["Actor", "ActorInput", "ActorOutput", "Critic", "Negotiation", "Noise"]

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from marl.batches import Array
 from marl.config.settings import LearnerConfig, PolicyConfig
-from marl.groups import SWARM, GroupLinear, GroupMLP, PerGroup, activated
-from marl.negotiation.topology import NOBODY, Fixed, Nearest
-from marl.nn.actor import Actor
-from marl.nn.encoders import Encoder, Features
-from marl.nn.inputs import ActorInput
-from marl.nn.memory import State
+from marl.policy.actor import Actor
+from marl.policy.encoders import Encoder, Features
+from marl.policy.groups import SWARM, GroupLinear, GroupMLP, PerGroup, activated
+from marl.policy.inputs import ActorInput
+from marl.policy.memory import State
+from marl.policy.negotiation.topology import NOBODY, Fixed, Nearest
 
 
 class Critic(nn.Module):

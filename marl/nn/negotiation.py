@@ -10,9 +10,9 @@ from marl.config.layers import build_options
 from marl.config.settings import PolicyConfig
 from marl.envs.batched import whole_number
 from marl.errors import UsageError
-from marl.groups import AgentGroups
-from marl.negotiation.exchange import Exchange, Noise
-from marl.negotiation.topology import needs_positions
+from marl.policy.groups import AgentGroups
+from marl.policy.negotiation.exchange import Exchange, Noise
+from marl.policy.negotiation.topology import needs_positions
 
 
 class Negotiation(nn.Module):

@@ -16,9 +16,9 @@ from marl.config.inspecting import LoadOptions
 from marl.config.settings import Code, PolicyConfig
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, in_one_line, say
-from marl.groups import AgentGroups, team_name, teams_of
-from marl.negotiation.topology import needs_positions, settle
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.policy.groups import AgentGroups, team_name, teams_of
+from marl.policy.negotiation.topology import needs_positions, settle
 from marl.runs import checkpoints
 
 MOST_AXES = 3  # of a position, where no environment has said

@@ -14,7 +14,7 @@ import torch
 
 from marl.config.files import FORMAT_VERSION
 from marl.errors import RunError, UsageError, did_you_mean, say
-from marl.negotiation.topology import is_plain_topology
+from marl.policy.negotiation.topology import is_plain_topology
 from marl.runs import tensorfile
 from marl.runs.folder import replacing, write_text
 from marl.runs.migrations import migrated_checkpoint

@@ -1,5 +1,7 @@
 """Brings what an earlier format saved up to today's. Files on disk are never rewritten."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,30 @@ _ADDED_SETTINGS |= {"range": "none", "bits": 32, "channel_noise": 0.0, "delay": 
 _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": {}, "self_play": False}
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
 _ADDED_SETTINGS |= {"optimism": 0.0}
+
+
+# Modules that a config may name, and where they are now.
+_MOVED_MODULES = {
+    r"marl\.envs\.(gait|legs|walker)\b": r"marl.tasks.\1",
+    r"marl\.envs\.games\.(hunt|junction)\b": r"marl.tasks.\1",
+    r"marl\.envs\.games\b": "marl.tasks.games",
+}
+
+
+def read_migrated(path: str | os.PathLike) -> dict[str, Any]:
+    """The settings in a run's config or a sweep's, with today's names for the modules that have moved."""
+    return _with_new_names(read_toml(path))
+
+
+def _with_new_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_new_names(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_with_new_names(part) for part in value]
+    if isinstance(value, str):
+        for old, new in _MOVED_MODULES.items():
+            value = re.sub(old, new, value)
+    return value
 
 
 def completed_config(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from marl import references
 from marl.config.layers import spelled
 from marl.config.settings import Code, PolicyConfig
 from marl.errors import UsageError, did_you_mean, say
-from marl.nn.actor import Actor
-from marl.nn.transplant import transplant
+from marl.policy.actor import Actor
+from marl.policy.transplant import transplant
 from marl.runs import checkpoints
 from marl.runs.actors import SavedTeam, actor_from, load_saved, uses_positions
 

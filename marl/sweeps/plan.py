@@ -14,7 +14,7 @@ from marl.config.settings import Config
 from marl.config.sweeping import MOST_RUNS, Span, SweepOptions, read_axes
 from marl.errors import UsageError
 from marl.runs.job import HOW_TO_RUN
-from marl.runs.migrations import defaults_of
+from marl.runs.migrations import defaults_of, read_migrated
 from marl.training.configuring import FIELDS, build_config, users_settings
 
 FILE = "sweep.toml"
@@ -47,7 +47,7 @@ class Plan:
 
     @classmethod
     def read(cls, folder: Path, changes: Mapping[str, Any]) -> "Plan":
-        saved = read_toml(folder / FILE)
+        saved = read_migrated(folder / FILE)
         settings = read_values(saved.pop("settings", {}), FIELDS, f" in {folder / FILE}")
         settings |= read_values(changes, FIELDS)
         sampled = any(read_toml(path).get("eval_deterministic") is False for path in folder.glob("*/config.toml"))

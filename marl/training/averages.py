@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from marl.algorithms.base import to_keep
-from marl.experience.rollout import Episodes
-from marl.groups import AgentGroups
+from marl.policy.groups import AgentGroups
+from marl.rollout.rollout import Episodes
 from marl.state import Stateful
 
 

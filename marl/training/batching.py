@@ -4,8 +4,8 @@ import dataclasses
 import math
 
 from marl.config.settings import Config
-from marl.experience.collector import CollectRequest
-from marl.experience.rollout import Rollout
+from marl.rollout.collector import CollectRequest
+from marl.rollout.rollout import Rollout
 
 PARTS = 10  # whole episodes may take one part of the budget, and a last batch may overrun it by as much
 ALWAYS_ALLOWED_STEPS, ALWAYS_ALLOWED_OVERRUN, ALWAYS_ALLOWED_SECONDS = 1000, 100, 10

@@ -13,7 +13,7 @@ from marl.algorithms.pieces import rows_in_a_piece
 from marl.budget import Interval
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
-from marl.experience.rollout import Rollout, Trajectory
+from marl.rollout.rollout import Rollout, Trajectory
 from marl.runs.folder import replacing
 from marl.runs.logs import Logs
 from marl.runs.tensorfile import is_plain

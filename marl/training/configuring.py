@@ -10,15 +10,15 @@ from typing import Any
 from marl import references
 from marl.algorithms import DDPG, PPO, Algorithm
 from marl.batches import PLAIN
-from marl.config.files import inexact_in, read_toml, version_of
+from marl.config.files import inexact_in, version_of
 from marl.config.layers import flag, layered, read_values, spelled
 from marl.config.settings import ARGUMENTS, RUN_FIELDS, Code, Config
 from marl.errors import UsageError, did_you_mean, say
-from marl.experience.exploration import Exploration
 from marl.integrations.machin.ddpg import MachinDDPG
 from marl.integrations.machin.ppo import MachinPPO
-from marl.negotiation.protocols import find_protocol
-from marl.runs.migrations import lacking_in
+from marl.policy.negotiation.protocols import find_protocol
+from marl.rollout.exploration import Exploration
+from marl.runs.migrations import lacking_in, read_migrated
 from marl.training.hardware import choose_device, collects_there
 
 ATTENDED = 8  # steps of history under --memory attention, unless the user says
@@ -119,7 +119,7 @@ def users_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings_in(path: str | Path) -> dict[str, Any]:
-    return read_values(lacking_in(version_of(path)) | read_toml(path), FIELDS, f" in {path}")
+    return read_values(lacking_in(version_of(path)) | read_migrated(path), FIELDS, f" in {path}")
 
 
 def _shared_out(preset: dict[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from marl.batches import as_tensors
-from marl.experience.rollout import Trajectory
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.rollout.rollout import Trajectory
 
 SATURATED = 0.99
 

@@ -14,14 +14,14 @@ from marl.envs.registry import build, is_batched, stock_of
 from marl.envs.spec import EnvSpec
 from marl.envs.survey import SEED, opened, random_play
 from marl.errors import UsageError
-from marl.experience.bonus import Bonus
-from marl.experience.collector import Collector, CollectRequest
-from marl.experience.exploration import Greedy
-from marl.experience.pool import batch_options
-from marl.experience.rollout import Trajectory
-from marl.experience.statistics import EpisodeStatistics
-from marl.negotiation.topology import needs_positions
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.policy.negotiation.topology import needs_positions
+from marl.rollout.bonus import Bonus
+from marl.rollout.collector import Collector, CollectRequest
+from marl.rollout.exploration import Greedy
+from marl.rollout.pool import batch_options
+from marl.rollout.rollout import Trajectory
+from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.actors import uses_positions
 from marl.runs.opponents import Opponent
 from marl.seeds import Purpose, derive_seed, seeded_globals

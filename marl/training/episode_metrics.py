@@ -12,10 +12,10 @@ from torch import Tensor
 
 from marl.batches import Batch
 from marl.envs.batched import BatchedEnv, TimeStep
-from marl.experience.rollout import Episodes
-from marl.experience.statistics import EpisodeStatistics
 from marl.nn import Actor, ActorInput, Noise
-from marl.nn.memory import State
+from marl.policy.memory import State
+from marl.rollout.rollout import Episodes
+from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.statistics import mean_interval
 from marl.viz.camera import Filming
 

@@ -13,8 +13,8 @@ from marl.config.files import version_of
 from marl.config.settings import Config, Environment
 from marl.envs.builtins import GAMES, STOCK
 from marl.envs.spec import EnvSpec
-from marl.nn.actor import Actor
-from marl.nn.transplant import transplant
+from marl.policy.actor import Actor
+from marl.policy.transplant import transplant
 from marl.runs.opponents import Opponent, scored_seats
 from marl.runs.statistics import Comparison, compare_paired
 from marl.seeds import Purpose, derive_seed

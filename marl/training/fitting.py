@@ -12,8 +12,8 @@ from marl.config.settings import Config
 from marl.envs.observations import PictureMisfit
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, say
-from marl.experience.pool import count_copies
-from marl.groups import SWARM, teams_of
+from marl.policy.groups import SWARM, teams_of
+from marl.rollout.pool import count_copies
 from marl.runs.actors import load_start
 from marl.runs.opponents import Opponent
 from marl.training.configuring import FIELDS, MIXING, SPARSE, algorithm_of, config_of

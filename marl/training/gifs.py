@@ -12,7 +12,7 @@ from marl.envs.registry import is_batched
 from marl.envs.spec import EnvSpec
 from marl.envs.survey import SEED, opened, random_play
 from marl.errors import in_one_line, say
-from marl.experience.rollout import Rollout
+from marl.rollout.rollout import Rollout
 from marl.training.callbacks import Callback, Episode
 from marl.training.evaluation import Evaluation
 from marl.training.trainer import Training

@@ -12,9 +12,9 @@ from marl.envs.builtins import STOCK
 from marl.envs.joint import COULD_BE_SEVERAL
 from marl.envs.registry import is_batched, stock_is_missing
 from marl.envs.spec import EnvSpec
-from marl.experience.pool import count_copies
-from marl.groups import SWARM, teams_of
-from marl.negotiation.topology import settle
+from marl.policy.groups import SWARM, teams_of
+from marl.policy.negotiation.topology import settle
+from marl.rollout.pool import count_copies
 from marl.training.configuring import FIELDS, find_algorithm
 from marl.training.hardware import MANY_COPIES
 

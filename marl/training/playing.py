@@ -10,10 +10,10 @@ from marl.config.settings import Config, Environment
 from marl.envs.batched import BatchedEnv, BatchOptions
 from marl.envs.registry import build, is_batched
 from marl.envs.survey import follows_seeds
-from marl.experience.collector import Collector
-from marl.experience.exploration import Playing
-from marl.experience.statistics import EpisodeStatistics
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.rollout.collector import Collector
+from marl.rollout.exploration import Playing
+from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.opponents import Opponent, scored_seats
 from marl.seeds import derive_seed, seeded_globals
 from marl.training.episode_metrics import EpisodeMetrics, Played

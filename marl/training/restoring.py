@@ -12,10 +12,10 @@ from marl.config.settings import ARGUMENTS, Config, PolicyConfig
 from marl.config.values import exactly
 from marl.envs.spec import EnvSpec, reading_of
 from marl.errors import UsageError, say
-from marl.groups import team_name
-from marl.nn.actor import ActorNetwork
-from marl.nn.normaliser import Normaliser
-from marl.nn.transplant import transplant
+from marl.policy.actor import ActorNetwork
+from marl.policy.groups import team_name
+from marl.policy.normaliser import Normaliser
+from marl.policy.transplant import transplant
 from marl.references import is_code
 from marl.runs import checkpoints
 from marl.runs.actors import SavedTeam, actor_from, load_start

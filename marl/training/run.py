@@ -17,14 +17,14 @@ from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.settings import Code, Config
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, is_full_disk
-from marl.experience.pool import LocalPool, Pool
-from marl.experience.workers import ProcessPool
-from marl.groups import warn_of_unrepeatable
 from marl.integrations import require_extras
 from marl.integrations.wandb import WandbMirror
-from marl.negotiation.topology import settle
-from marl.nn.actor import Actor
 from marl.output import forgiving
+from marl.policy.actor import Actor
+from marl.policy.groups import warn_of_unrepeatable
+from marl.policy.negotiation.topology import settle
+from marl.rollout.pool import LocalPool, Pool
+from marl.rollout.workers import ProcessPool
 from marl.runs import checkpoints
 from marl.runs import folder as run_folder
 from marl.runs.actors import load_saved, weights_of
@@ -53,9 +53,9 @@ from marl.training.fitting import fitted, settled
 from marl.training.gifs import Gifs, can_film_training, film_again
 from marl.training.hardware import choose_device, collects_there, using_threads
 from marl.training.notices import notices
+from marl.training.opponent_pool import OpponentPool
 from marl.training.saving import Saving
 from marl.training.sizing import require_memory
-from marl.training.sparring import Sparring
 from marl.training.stakes import Teammates, require_a_moving_mean
 from marl.training.trainer import Training
 from marl.viz.report import write_report
@@ -94,7 +94,7 @@ def start(config: Config, name: str | None = None, callbacks: Sequence[Callback]
         training.path = run_folder.create(config.out, name, to_toml(training.config))
         try:
             with run_folder.writing(training.path):
-                keep_opponents(training.sparring.opponents, training.path)
+                keep_opponents(training.opponent_pool.opponents, training.path)
                 return _carry_out(training, seconds_spent=0)
         except BaseException:
             if not (training.steps or checkpoints.newest_first(training.path)):  # so that the same call can be retried
@@ -168,13 +168,13 @@ def _assembled(
         reads_rewards = config.measures_rewards and config.history and config.history_rewards
         if kind.normaliser_warmup and (actor.preprocessor.normaliser is not None or reads_rewards):
             warm_up_normaliser(actor, config, kind.normaliser_warmup)
-        sparring = Sparring(actor, config, opponents)  # before any target network is copied
+        opponent_pool = OpponentPool(actor, config, opponents)  # before any target network is copied
         algorithm = kind(actor, config)
         warn_of_unrepeatable([actor, *algorithm.networks.values()])
         with contextlib.closing(_pool(spec, config, opponents, device)) as pool:
             if rehearsed is None:
                 require_room_to_evaluate(spec, config)
-            training = Training(config, actor, algorithm, pool, Console(config.quiet), sparring)
+            training = Training(config, actor, algorithm, pool, Console(config.quiet), opponent_pool)
             training.callbacks = [*_asked_for(training), *callbacks]
             yield training
 

@@ -7,10 +7,10 @@ from marl.algorithms.pieces import rows_in_a_piece
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
-from marl.experience.pool import count_copies
-from marl.groups import AgentGroups
 from marl.limits import free_memory
 from marl.nn.critics import has_swarm_critic
+from marl.policy.groups import AgentGroups
+from marl.rollout.pool import count_copies
 
 FLOAT = 4  # bytes
 # With a weight come its gradient, Adam's moments and bookkeeping, a target or a collector's copy, and a checkpoint.

@@ -13,8 +13,8 @@ from marl.envs.batched import BatchOptions
 from marl.envs.spec import EnvSpec
 from marl.envs.survey import SEED, Moment, opened, random_play
 from marl.errors import UsageError
-from marl.experience.rollout import Rollout
-from marl.groups import SWARM, team_name, teams_of
+from marl.policy.groups import SWARM, team_name, teams_of
+from marl.rollout.rollout import Rollout
 from marl.training.callbacks import Callback
 from marl.training.trainer import Training
 

@@ -16,9 +16,9 @@ from marl.budget import Budget, Clock, Interval
 from marl.config.settings import Config
 from marl.envs.registry import is_batched
 from marl.errors import UsageError
-from marl.experience.pool import Pool
-from marl.experience.rollout import Episodes
-from marl.nn.actor import Actor
+from marl.policy.actor import Actor
+from marl.rollout.pool import Pool
+from marl.rollout.rollout import Episodes
 from marl.runs.opponents import scored_seats
 from marl.training.averages import Averages, Unread
 from marl.training.batching import Batching
@@ -27,7 +27,7 @@ from marl.training.console import Console
 from marl.training.environments import labels, require_same_spaces
 from marl.training.evaluation import Evaluator
 from marl.training.interrupts import Interrupts
-from marl.training.sparring import JOININGS, Sparring
+from marl.training.opponent_pool import JOININGS, OpponentPool
 
 EVALUATIONS_PER_RUN = 10
 
@@ -39,13 +39,19 @@ class Training:
     settings: Mapping[str, str] = {}  # then too: those in its config.toml that must not be edited
 
     def __init__(
-        self, config: Config, actor: Actor, algorithm: Algorithm, pool: Pool, console: Console, sparring: Sparring
+        self,
+        config: Config,
+        actor: Actor,
+        algorithm: Algorithm,
+        pool: Pool,
+        console: Console,
+        opponent_pool: OpponentPool,
     ) -> None:
         self.config, self.actor, self.pool, self.console = config, actor, pool, console
-        self.algorithm, self.sparring = algorithm, sparring
-        self.evaluator = Evaluator(actor.spec, config, sparring.opponents, algorithm.stochastic)
+        self.algorithm, self.opponent_pool = algorithm, opponent_pool
+        self.evaluator = Evaluator(actor.spec, config, opponent_pool.opponents, algorithm.stochastic)
         self.env_labels = labels(config.environments)
-        self.scored = scored_seats(actor, sparring.opponents)
+        self.scored = scored_seats(actor, opponent_pool.opponents)
         self.budget, self.clock, self.averages = Budget(config.steps, config.minutes), Clock(), Averages()
         self.interrupts, self._batching = Interrupts(), Batching(config)
         self.callbacks: Sequence[Callback] = []
@@ -130,9 +136,9 @@ class Training:
                 self._learn(updates)
         finally:
             with self.interrupts.held():
-                self.sparring.release()
+                self.opponent_pool.release()
         if self._joinings.due() and self.config.self_play:
-            self.sparring.remember(self.steps)
+            self.opponent_pool.remember(self.steps)
 
         over = self.progress >= 1 or bool(self.stopped_because)
         is_due = evaluations.due() and self.algorithm.has_learned
@@ -150,7 +156,7 @@ class Training:
             request, env=self.env_in_turn, seconds=seconds, progress=progress, number=self._batches
         )
         with self.clock.timing("collect"):
-            weights = self.sparring.weights_to_collect(learns_at_once=self.algorithm.experience is None)
+            weights = self.opponent_pool.weights_to_collect(learns_at_once=self.algorithm.experience is None)
             rollout = self.pool.collect(weights, request, meanwhile)
         self.averages.add("time/step_ms", 1000 * self.clock.last, rollout.steps)
         with self.interrupts.held():
@@ -175,7 +181,7 @@ class Training:
         try:
             while self.budget.seconds_left > 0:
                 with self.interrupts.held(), self.clock.timing("update"):
-                    self.sparring.hold()
+                    self.opponent_pool.hold()
                     metrics = next(updates, StopIteration)
                 if metrics is StopIteration:
                     return
@@ -224,7 +230,7 @@ class Training:
             "learner": self.algorithm.state_dict(),
             "experience": {} if (kept := self.algorithm.experience) is None else kept.state_dict(),
             "collectors": self.pool.state_dict() if self._savable and not self._mid_batch else None,
-            "self_play": self.sparring.state_dict() if self.config.self_play else None,
+            "self_play": self.opponent_pool.state_dict() if self.config.self_play else None,
             "callbacks": self._unclaimed | {name: state for name, state in states.items() if state},
             "loop": {
                 "batches": self._batches,
@@ -247,7 +253,7 @@ class Training:
         self.algorithm.load_state_dict(state["learner"])
         replay_fits = self._load_replay(state["experience"])
         if self.config.self_play:
-            self.sparring.load_state_dict(state["self_play"])
+            self.opponent_pool.load_state_dict(state["self_play"])
         callbacks = self._named_callbacks()
         for name, callback in callbacks.items():
             if name in state["callbacks"]:

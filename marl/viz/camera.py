@@ -15,10 +15,10 @@ from marl.envs.batched import BatchedEnv
 from marl.envs.headless import advice_on
 from marl.envs.spec import EnvSpec
 from marl.errors import in_one_line
-from marl.negotiation.exchange import Noise
-from marl.nn.actor import Actor
-from marl.nn.inputs import ActorInput
-from marl.nn.memory import State
+from marl.policy.actor import Actor
+from marl.policy.inputs import ActorInput
+from marl.policy.memory import State
+from marl.policy.negotiation.exchange import Noise
 from marl.viz.recordings import Clip, Reel
 from marl.viz.strip import draw_strip
 from marl.viz.trace import overhear, trace, trace_of

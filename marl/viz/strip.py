@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from marl.envs.games.game import colour_of
 from marl.envs.spec import EnvSpec
+from marl.tasks.games.game import colour_of
 
 Trace: TypeAlias = Mapping[str, Mapping[str, list]]
 

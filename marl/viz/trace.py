@@ -7,7 +7,7 @@ import torch
 
 from marl.envs.spec import EnvSpec
 from marl.nn import Actor, ActorInput, ActorOutput, Noise
-from marl.nn.memory import State
+from marl.policy.memory import State
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from marl.algorithms.ddpg import actor_noise, target_noise
 from marl.nn import Critic
 from marl.nn.critics import any_truncated_early, bootstrap_values
 from tests.helpers import Rig, make_team, negotiate, random_inputs
-from tests.negotiation.test_exchange import HOPS
+from tests.policy.test_exchange import HOPS
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
 
 

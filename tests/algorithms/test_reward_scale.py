@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from marl.envs.games.guessing import Rendezvous
-from marl.groups import AgentGroups
-from marl.nn.normaliser import RewardScale
+from marl.policy.groups import AgentGroups
+from marl.policy.normaliser import RewardScale
+from marl.tasks.games.guessing import Rendezvous
 from tests.helpers import ALGORITHMS, BRIEF, long, rows, saved, weights
 from tests.stage import Stage
 

@@ -12,8 +12,8 @@ import marl
 from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.losses import squared_error
 from tests.helpers import BRIEF, Rig, long, rows, weights
-from tests.negotiation.test_channel import RADIO
-from tests.nn.test_encoders import Encoder, Seeing
+from tests.policy.test_channel import RADIO
+from tests.policy.test_encoders import Encoder, Seeing
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 CHOICE = spaces.Discrete(4)

@@ -6,7 +6,7 @@ import torch
 
 from marl.algorithms import Optimiser, soap
 from marl.algorithms.soap import Soap
-from marl.groups import AgentGroups, GroupLinear
+from marl.policy.groups import AgentGroups, GroupLinear
 
 ONE, TWO = AgentGroups(["a"], ["a"], [0]), AgentGroups(["a", "b"], ["a", "b"], [0, 0])
 

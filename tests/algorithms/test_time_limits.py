@@ -8,7 +8,7 @@ from gymnasium import spaces
 import marl
 from marl.algorithms import PPO
 from marl.algorithms.bounds import ValueBounds
-from marl.groups import AgentGroups
+from marl.policy.groups import AgentGroups
 from tests.coins import Coins
 from tests.helpers import BRIEF, Rig, long, rows
 from tests.stage import Stage

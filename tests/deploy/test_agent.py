@@ -16,12 +16,12 @@ from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
 from tests.deploy.test_onnx import LONG, UNLIKE
 from tests.helpers import BRIEF, ROOT, long, make_team, python, saved
-from tests.nn.test_encoders import Seeing
-from tests.nn.test_pictures import watching
+from tests.policy.test_encoders import Seeing
+from tests.policy.test_pictures import watching
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 SEEN = np.float32([0, 1, 2])
-OWN = {"encoder": "tests.nn.test_encoders:Encoder", "protocol": "tests.negotiation.test_channel:Loudest"}
+OWN = {"encoder": "tests.policy.test_encoders:Encoder", "protocol": "tests.policy.test_channel:Loudest"}
 
 
 def junction():
@@ -239,7 +239,7 @@ def test_an_agent_runs_with_no_environment_imported(train):
     done = python("-c", code)
     assert done.returncode == 0, done.stderr
     assert not [
-        name for name in done.stdout.split() if name.startswith(("marl.envs.games.", "numba", "Box2D", "pygame"))
+        name for name in done.stdout.split() if name.startswith(("marl.tasks.games.", "numba", "Box2D", "pygame"))
     ]
 
 

@@ -8,8 +8,8 @@ import marl
 from marl.cli import main
 from marl.envs.actions import to_flat
 from tests.helpers import BRIEF, ROOT, long
-from tests.nn.test_encoders import Seeing
-from tests.nn.test_pictures import Watching
+from tests.policy.test_encoders import Seeing
+from tests.policy.test_pictures import Watching
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ CASES = {
     "masks": (lambda: Stage(LONG, spaces.Discrete(6), "info"), {"topology": "nearest:1", "action_repeat": 3}),
     "gru": (lambda: Stage(LONG), {"memory": "gru", "history": 0, "action_repeat": 2, "algo": "ppo"}),
     "no rewards": (lambda: Stage(LONG), {"memory": "gru", "history_rewards": False, "share_parameters": False}),
-    "encoder": (Seeing, {"encoder": "tests.nn.test_encoders:Encoder", "history": 2}),
+    "encoder": (Seeing, {"encoder": "tests.policy.test_encoders:Encoder", "history": 2}),
     "pictures": (
         lambda: Watching(COMINGS_AND_GOINGS),
         {"memory": "attention", "history": 2, "share_observations": True, "rounds": 1},

@@ -12,9 +12,9 @@ import marl
 from marl import UsageError
 from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
-from marl.experience.collector import Collector
-from marl.experience.exploration import Greedy
-from marl.experience.statistics import EpisodeStatistics
+from marl.rollout.collector import Collector
+from marl.rollout.exploration import Greedy
+from marl.rollout.statistics import EpisodeStatistics
 from marl.viz.camera import Filming
 from tests.helpers import BRIEF, make_team, saved
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage

@@ -13,11 +13,11 @@ from PIL import Image
 
 import marl
 from marl.batches import in_numpy, leaves_of
-from marl.envs.games.guessing import Relay
-from marl.experience.collector import CollectRequest
-from marl.experience.device import DeviceCollector
-from marl.experience.pool import LocalPool
 from marl.experiments import walker_ddpg, walker_ppo
+from marl.rollout.collector import CollectRequest
+from marl.rollout.device import DeviceCollector
+from marl.rollout.pool import LocalPool
+from marl.tasks.games.guessing import Relay
 from marl.training.configuring import exploration_of, saved_config
 from marl.training.notices import UNUSED_GPU
 from tests.helpers import BRIEF, Rig
@@ -50,7 +50,7 @@ CASES = [
     ("marl/junction-v0", {"topology": "nearest:2", "action_repeat": 2, "env_kwargs": {"max_cycles": 9}}),
     ("marl/bargain-v0", {"history": 2}),
     ("marl/hunt-v0", {"algo": "qmix", "env_kwargs": {"n_agents": 1, "max_cycles": 6}}),
-    slow(WALKERS, {"action_repeat": 2, "observation_bonus": "marl.envs.gait:running_form", "episode_limit": 5}),
+    slow(WALKERS, {"action_repeat": 2, "observation_bonus": "marl.tasks.gait:running_form", "episode_limit": 5}),
 ]
 
 
@@ -153,7 +153,7 @@ def test_so_is_the_simulator_whatever_goes_wrong_with_its_driver(standin, monkey
     monkeypatch.setattr("tests.standin.Driver.cuLaunchKernel", lambda *arguments: (status,))
     if fault == "needs an extra":
         monkeypatch.setattr(
-            "marl.envs.walker.cuda.require_extra", lambda *names: marl.errors.require_extra("cuda", "It", "none")
+            "marl.tasks.walker.cuda.require_extra", lambda *names: marl.errors.require_extra("cuda", "It", "none")
         )
     rig, pool = on_both(standin, WALKERS, episode_limit=3)
     assert_alike(rig.collect(), pool.collect(rig.actor.weights(), CollectRequest(1, True)))

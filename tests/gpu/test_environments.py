@@ -16,7 +16,7 @@ from marl.envs.builtins import GAMES, STOCK
 from marl.envs.device import DeviceEnv, DeviceStreams
 from marl.envs.registry import build
 from marl.envs.streams import Streams
-from marl.envs.walker import ptx
+from marl.tasks.walker import ptx
 from tests.helpers import long
 
 MULTIWALKER = "marl/multiwalker-v0"

@@ -13,12 +13,12 @@ from marl.algorithms import Optimiser
 from marl.algorithms.soap import Soap
 from marl.batches import in_numpy, leaves_of
 from marl.budget import Budget
-from marl.experience.replay import Replay
-from marl.experience.rollout import Rollout
-from marl.nn.distributions import gamma_draws
+from marl.policy.distributions import gamma_draws
+from marl.rollout.replay import Replay
+from marl.rollout.rollout import Rollout
 from marl.training.configuring import algorithm_of
 from tests.helpers import BRIEF, Rig, make_team, rows, weights
-from tests.nn.test_pictures import watching
+from tests.policy.test_pictures import watching
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*to a meta parameter")  # on the stand-in, that copy is real
@@ -125,7 +125,7 @@ def test_a_checkpoint_crosses_devices_both_ways(train, gpu, same_draws, algo):
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"algo": "masac", "optimiser": "soap"}, {"algo": "mappo"}])
 def test_a_device_without_float64_learns_the_same(train, standin, same_draws, monkeypatch, settings):
-    monkeypatch.setattr("marl.nn.normaliser.WITHOUT_FLOAT64", ("meta",))
+    monkeypatch.setattr("marl.policy.normaliser.WITHOUT_FLOAT64", ("meta",))
     monkeypatch.setattr("marl.capture.GRAPHED", ())  # as on Apple's
     standin.has_float64, settings = False, for_both(settings) | {"reward_scale": "auto", "drop_rate": 0.1, "rounds": 2}
     with pytest.raises(TypeError):

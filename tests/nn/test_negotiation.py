@@ -6,7 +6,7 @@ import torch
 
 import marl
 from marl.nn import Negotiation
-from tests.negotiation.test_exchange import HOPS
+from tests.policy.test_exchange import HOPS
 
 POSITIONS = (torch.arange(7.0) ** 2).expand(1, 7)[..., None]
 

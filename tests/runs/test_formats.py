@@ -10,8 +10,8 @@ import pytest
 import marl
 from marl.algorithms import Optimiser
 from marl.cli import main
-from marl.experience.pool import LocalPool
-from marl.experience.replay import Replay
+from marl.rollout.pool import LocalPool
+from marl.rollout.replay import Replay
 from marl.runs import checkpoints, tensorfile
 from marl.viz.report.record import Record
 from marl.viz.report.standings import grouped

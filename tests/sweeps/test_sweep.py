@@ -18,8 +18,8 @@ from marl.sweeps.sources import Grid, Search
 from marl.sweeps.summary import finished
 from marl.viz.report.record import Record
 from marl.viz.report.standings import grouped
-from tests.experience.test_workers import gone, wait_until
 from tests.helpers import BRIEF, ROOT, make_config, rows, weights
+from tests.rollout.test_workers import gone, wait_until
 from tests.stage import Stage
 
 GAME = "marl/rendezvous-v0"

@@ -13,8 +13,8 @@ import marl
 from marl import limits
 from marl.algorithms import Optimiser
 from marl.cli import main
-from marl.experience import replay
-from marl.experience.replay import Replay
+from marl.rollout import replay
+from marl.rollout.replay import Replay
 from marl.training import batching, hardware, sizing
 from marl.training.evaluation import Evaluator
 from tests.envs.test_conventions import Seeing

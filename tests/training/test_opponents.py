@@ -10,8 +10,8 @@ from PIL import Image
 
 import marl
 from marl.cli import main
-from marl.training.sparring import POOL
-from marl.training.tournament import _ratings, _wins
+from marl.evaluation.tournament import _ratings, _wins
+from marl.training.opponent_pool import POOL
 from tests.deploy.test_policy import Fixed, play
 from tests.helpers import BRIEF, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage

@@ -118,7 +118,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, settings):
 def test_that_comparison_notices_a_part_that_was_not_restored(train, tmp_path, monkeypatch, part):
     settings = LONGER | {"update_every": 14}
     folder = stopped(train, tmp_path / "run", 130, signal_self(signal.SIGINT), **settings)
-    owner = {"collectors": "marl.experience.pool.LocalPool", "experience": "marl.experience.replay.Replay"}[part]
+    owner = {"collectors": "marl.rollout.pool.LocalPool", "experience": "marl.rollout.replay.Replay"}[part]
     monkeypatch.setattr(f"{owner}.load_state_dict", lambda *_: None)
     assert not weights(marl.resume(folder)).equal(weights(train(GAME, **settings)))
 

@@ -14,8 +14,8 @@ from marl.algorithms.ddpg import actor_noise
 from marl.cli import main
 from tests.deploy.test_agent import largest_difference, stirred
 from tests.helpers import BRIEF, Rig, long, make_team, negotiate, random_inputs, rows, saved
-from tests.negotiation.test_channel import RADIO, heard_by
-from tests.negotiation.test_exchange import influence
+from tests.policy.test_channel import RADIO, heard_by
+from tests.policy.test_exchange import influence
 from tests.stage import Stage
 
 RIVALS = {"teams": "each", "talk_across_teams": True}

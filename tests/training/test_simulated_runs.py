@@ -9,10 +9,10 @@ import pytest
 import marl
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
-from marl.experience.collector import Collector
-from marl.experience.exploration import Greedy
-from marl.experience.statistics import EpisodeStatistics
 from marl.nn import Actor
+from marl.rollout.collector import Collector
+from marl.rollout.exploration import Greedy
+from marl.rollout.statistics import EpisodeStatistics
 from marl.runs import checkpoints, tensorfile
 from marl.training import gifs
 from marl.training.environments import common_spec
@@ -99,6 +99,6 @@ def test_a_resumed_run_judges_its_earlier_best_anew(train, merit):
 
 
 def test_a_picture_that_cannot_be_drawn_costs_no_run(train, monkeypatch, capsys):
-    monkeypatch.setattr("marl.envs.walker.envs.draw", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("marl.tasks.walker.envs.draw", lambda *_, **__: 1 / 0)
     run = train(WALKERS, **SHORT, eval_env=WALKERS, gif_every=1)
     assert "No GIFs" in capsys.readouterr().err and (run.path / "result.json").exists()

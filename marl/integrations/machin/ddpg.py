@@ -14,7 +14,7 @@ from marl.algorithms.ddpg import actor_noise, smoothed_actions, target_noise
 from marl.config.settings import Config
 from marl.integrations.machin.bridge import MachinAlgorithm, Model, algorithms, require_finite, team_mean
 from marl.nn import Actor, Critic
-from marl.nn.encoders import Features
+from marl.policy.encoders import Features
 
 
 class TeamActor(Model):

@@ -19,7 +19,7 @@ from marl.batches import Batch
 from marl.config.settings import Config
 from marl.integrations.machin.bridge import MachinAlgorithm, Model, algorithms, require_finite, team_mean
 from marl.nn import Actor, ActorInput, Critic, Noise
-from marl.nn.encoders import Features
+from marl.policy.encoders import Features
 
 
 @dataclass

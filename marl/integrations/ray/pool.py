@@ -15,13 +15,13 @@ from ray.exceptions import GetTimeoutError, NodeDiedError, ObjectLostError, OutO
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, say
-from marl.experience.collector import CollectRequest
-from marl.experience.pool import MakeExploration, copies_of
-from marl.experience.rollout import Rollout
-from marl.experience.workers import START_SECONDS, RemotePool, Worker, answer_in, encode_call, hung
 from marl.integrations.ray.connection import connected
 from marl.integrations.ray.parcel import Parcel
 from marl.processes import ONE_THREAD
+from marl.rollout.collector import CollectRequest
+from marl.rollout.pool import MakeExploration, copies_of
+from marl.rollout.rollout import Rollout
+from marl.rollout.workers import START_SECONDS, RemotePool, Worker, answer_in, encode_call, hung
 from marl.runs.opponents import Opponent
 from marl.seeds import derive_seed
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from marl.config.files import check_version, fingerprint_in, read_toml
+from marl.config.files import check_version, fingerprint_in
 from marl.config.values import as_toml
 from marl.errors import UsageError
 from marl.runs.logs import MALFORMED, read_rows
-from marl.runs.migrations import completed_config
+from marl.runs.migrations import completed_config, read_migrated
 from marl.runs.wording import in_words, score_of, scores_of
 
 
@@ -40,7 +40,7 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        config, result, path = completed_config(read_toml(folder / "config.toml")), None, folder / "result.json"
+        config, result, path = completed_config(read_migrated(folder / "config.toml")), None, folder / "result.json"
         if path.is_file():
             try:
                 result = json.loads(path.read_bytes())

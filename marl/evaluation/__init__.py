@@ -1,0 +1,1 @@
+"""What is done with a saved run: eval, watch, analyse and tournament."""

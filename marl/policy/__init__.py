@@ -1,0 +1,1 @@
+"""What acts: the step, the actor and its layers, and the negotiation."""

@@ -1,0 +1,157 @@
+"""The policy of every agent in an environment, as one module."""
+
+import copy
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from marl.config.settings import PolicyConfig
+from marl.envs.observations import choices_of
+from marl.envs.spec import EnvSpec
+from marl.policy.attention import NeighbourAttention
+from marl.policy.distributions import ActionHead
+from marl.policy.encoders import Encoder, Features, Preprocessor
+from marl.policy.groups import AgentGroups, PerGroup, Stacked
+from marl.policy.inputs import ActorInput
+from marl.policy.memory import State
+from marl.policy.negotiation.channel import DelayLine
+from marl.policy.negotiation.exchange import ActorOutput, Exchange, Noise
+from marl.policy.normaliser import Normaliser, RewardScale
+
+
+class ActorNetwork(nn.Module):
+    """All of an actor's weights. A copy of this is a target network."""
+
+    def __init__(self, spec: EnvSpec, config: PolicyConfig, groups: AgentGroups, features: int) -> None:
+        super().__init__()
+        # Saved optimisers list their moments in the order in which modules are assigned, here and below.
+        self.head = ActionHead(spec.layout, config, groups)
+        self.encoder = Encoder(
+            spec, config, groups, features, shares := bool(config.share_observations and config.rounds)
+        )
+        reader, own = None, self.encoder.attention
+        if shares and own is not None:
+            reader = NeighbourAttention(groups, own.steps, own.inputs, config.hidden, self.encoder.size)
+        layout, self._axes = spec.layout, spec.position_size
+        self.exchange = Exchange(
+            groups, config, self.encoder.size, layout.width, layout.width - layout.continuous, reader
+        )
+
+    def initial_state(self, sequences: int) -> State:
+        in_flight = self.exchange.initial_state(sequences, self._axes, like=self.head.log_spread)
+        return self.encoder.initial_state(sequences) | in_flight
+
+    def states_after(self, features: Features, state: State) -> State:
+        """The second result of `forward`, with no noise, and with as little as can be of the work of the first."""
+        if self.exchange.delay:
+            return self(features, state, self.exchange.no_noise(features.alive))[1]
+        return self.encoder(features, state)[1]
+
+    def forward(
+        self, features: Features, state: State, noise: Noise, persuading: bool = False
+    ) -> tuple[ActorOutput, State]:
+        codes, remembered = self.encoder(features, state)
+        squash = functools.partial(self.head.squash_offer, masks=features.masks)
+        line = DelayLine(state, features.continues) if self.exchange.delay else None
+        output = self.exchange(codes, features.alive, features.positions, noise, squash, line, persuading)
+        return output, remembered if line is None else remembered | line.state
+
+
+class Actor(nn.Module):
+    """`preprocessor` holds only statistics, which critics and target networks share. `network` holds the weights."""
+
+    learning: Tensor  # [agent] bool: false for an opponent whose weights are held still
+
+    def __init__(self, spec: EnvSpec, config: PolicyConfig) -> None:
+        super().__init__()
+        if config.topology is None:
+            config = dataclasses.replace(config, topology=spec.topology)
+        self.spec, self.config = spec, config
+        self.seats = slice(None)  # the spec's agents that it acts for
+        self.unlearned: list[str] = []  # agents that an opponent played, so that their weights mean nothing
+        self.deterministic = True  # a saved policy's run may have found that it plays better by sampling
+        self.groups = AgentGroups.of(spec, config)
+        self.register_buffer("learning", torch.ones(len(spec.agents), dtype=torch.bool), persistent=False)
+        self.preprocessor = Preprocessor(spec, config, self.groups)
+        self.network = ActorNetwork(spec, config, self.groups, self.preprocessor.size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.log_spread.device
+
+    @property
+    def head(self) -> ActionHead:
+        return self.network.head
+
+    @property
+    def can_be_captured(self) -> bool:
+        """The user's own modules may do anything, and which pictures are convolved depends on who is alive.
+
+        Tapes work in float32.
+        """
+        is_plain = not (self.config.own_modules or self.spec.convolved or self.spec.float64)
+        return is_plain and self.network.exchange.tamper is None
+
+    @property
+    def is_stateful(self) -> bool:
+        """It carries a memory, pictures' codes or offers in flight, so learning must unroll sequences."""
+        return self.config.stateful or bool(self.spec.convolved and self.config.history)
+
+    def initial_state(self, sequences: int) -> State:
+        return self.network.initial_state(sequences)
+
+    def draw_noise(self, rows: int, rng: np.random.Generator, deterministic: bool = False) -> Noise:
+        return self.network.exchange.draw_noise(rows, rng, deterministic).to(self.device)
+
+    def forward(self, inputs: ActorInput, state: State, noise: Noise) -> tuple[ActorOutput, State]:
+        """The output of each row, and the state after it. `state` is that before each sequence's first."""
+        return self.network(self.preprocessor(inputs), state, noise)
+
+    def proposals(self, output: ActorOutput, masks: Tensor) -> Tensor:
+        """[round + 1, row, agent, action]: each round's proposal, then the committed one."""
+        commits = [*map(self.network.exchange.protocol.commit, output.proposals), output.commit]
+        return torch.stack([self.head.squash(commit, masks) for commit in commits])
+
+    def leaves_of(self, flat: Tensor) -> tuple[Tensor, ...]:
+        """Flat observations [..., agent, feature] in the form that its encoder takes."""
+        layout, batch = self.spec.observation_layout, flat.shape[:-1]
+        if not (layout.typed or layout.pictures):
+            return (flat.to(getattr(torch, layout.flat_dtype)),)
+        leaves = [flat.new_zeros(*batch, *slot.shape) for slot in layout.slots]
+        for group, agent in enumerate(self.groups.first_agents):
+            members = torch.as_tensor(self.groups.group_of[self.seats] == group).float()[:, None]
+            own, start = flat * members, 0
+            for space, slot, columns, picture in layout.parts[agent]:
+                values = own[..., columns]
+                if picture is not None:
+                    values = picture.from_flat(values)
+                elif not layout.typed:
+                    values = functional.pad(values, (start, layout.vector_size - (start := start + values.shape[-1])))
+                elif (choices := choices_of(space)) is not None:
+                    chosen = torch.stack([one_hot.argmax(-1) for one_hot in values.split(choices[1].tolist(), -1)], -1)
+                    values = (chosen + torch.as_tensor(choices[0])).float() * members
+                leaves[slot] = leaves[slot] + values.reshape(leaves[slot].shape)
+        return tuple(leaf.to(getattr(torch, slot.dtype)) for leaf, slot in zip(leaves, layout.slots, strict=True))
+
+    def alone(self, agent: int) -> "Actor":
+        """A copy with one agent's weights, whose tensors have that agent's row only. Its `spec` is still the team's."""
+        actor = copy.deepcopy(self)
+        actor.seats = slice(agent, agent + 1)
+        actor.config = dataclasses.replace(self.config, reward_split="own")  # it is told its share
+        actor.network.exchange.delay = 0  # that is the radio's
+        for module in list(actor.modules()):
+            if isinstance(module, Stacked | PerGroup | Preprocessor | Encoder | Normaliser | RewardScale):
+                module.keep_only(agent, int(self.groups.group_of[agent]))
+        return actor
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """A snapshot that can cross to another process."""
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+
+    def load_weights(self, weights: dict[str, np.ndarray]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(torch.from_numpy(weights[name]))

@@ -1,0 +1,60 @@
+"""Draws one copy, with Pillow, so it needs no display."""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from marl.tasks.walker import blueprint
+from marl.tasks.walker import constants as c
+
+WIDTH, HEIGHT, OVERSAMPLING = 480, 240, 2
+SKY, GRASS, SOIL, INK, WOOD = "#e6f1fb", "#4c9a52", "#8dbf74", "#22303c", "#d9a441"
+FALLEN = "#d9534f"
+COLOURS = [(50, 116, 217), (232, 118, 58), (143, 91, 215), (25, 167, 167), (194, 71, 127)]
+MARKER_SPACING = 5  # metres
+
+
+def draw(bodies: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """`bodies` is [body] of BODY_STATE. Points are complex numbers here."""
+    walkers, has_load = (len(bodies) - c.FIRST_HULL) // c.PARTS, bodies["present"][c.LOAD]
+    span = max(13.0, c.LOAD_LENGTH_PER_WALKER * walkers + 5)  # metres across the picture
+    left = bodies["position"][c.LOAD if has_load else c.FIRST_HULL, 0] - span * (0.47 if has_load else 0.3)
+    scale = OVERSAMPLING * WIDTH / span
+    picture = Image.new("RGB", (OVERSAMPLING * WIDTH, OVERSAMPLING * HEIGHT), SKY)
+    pen = ImageDraw.Draw(picture)
+    pen.font = ImageFont.load_default(11 * OVERSAMPLING)
+
+    def pixels(points: np.ndarray) -> list[tuple[float, float]]:
+        xs, ys = (points.real - left) * scale, 0.74 * picture.height - (points.imag - c.GROUND_LEVEL) * scale
+        return list(zip(xs.tolist(), ys.tolist(), strict=True))
+
+    xs = c.EDGE_WIDTH * np.arange(len(heights))
+    surface = pixels((xs + 1j * heights)[np.abs(xs - left - span / 2) < span / 2 + 1])
+    if len(surface) > 1:
+        pen.polygon([*surface, (surface[-1][0], picture.height), (surface[0][0], picture.height)], SOIL)
+        pen.line(surface, GRASS, 2 * OVERSAMPLING)
+    for metres in range(0, int(xs[-1]), MARKER_SPACING):
+        if left - 1 < metres < left + span + 1:
+            ((x, y),) = pixels(np.array([metres + 1j * np.interp(metres, xs, heights)]))
+            pen.line((x, y, x, y + 8 * OVERSAMPLING), GRASS, OVERSAMPLING)
+            pen.text((x, y + 10 * OVERSAMPLING), f"{metres} m", INK, anchor="mt")
+
+    shapes = blueprint.shapes(walkers)
+    for index, colour in _back_to_front(walkers):
+        if index == c.LOAD and not has_load:
+            continue
+        body = bodies[index]
+        corners = complex(*body["position"]) + np.exp(1j * body["angle"]) * (shapes[index]["corners"] @ (1, 1j))
+        outline = pixels(corners)
+        # A walker leaves the simulation on the step on which it falls. It is drawn where it lay, or no fall would show.
+        pen.polygon(outline, colour if body["present"] else FALLEN)
+        pen.line([*outline, outline[0]], INK, OVERSAMPLING)
+    return np.asarray(picture.reduce(OVERSAMPLING))
+
+
+def _back_to_front(walkers: int) -> list[tuple[int, str | tuple[int, ...]]]:
+    order: list[tuple[int, str | tuple[int, ...]]] = [(c.LOAD, WOOD)]
+    for number in range(walkers):
+        hull, colour = c.FIRST_HULL + c.PARTS * number, COLOURS[number % len(COLOURS)]
+        far, near = tuple(int(0.7 * value) for value in colour), tuple((2 * value + 255) // 3 for value in colour)
+        order += [(hull + 4, far), (hull + 3, far), (hull, colour), (hull + 2, near), (hull + 1, near)]
+    return order
