@@ -12,7 +12,8 @@ from torch.profiler import profile
 
 from marl.policy.actor import Actor
 from marl.policy.inputs import ActorInput
-from marl.rollout.exploration import Greedy
+from marl.policy.step import Percept
+from marl.rollout.exploration import Player, Playing
 from marl.training.configuring import build_config
 from marl.training.environments import common_spec
 from marl.training.hardware import using_threads
@@ -26,17 +27,19 @@ class Decision:
         self.actor = Actor(common_spec(config), config)
         self.inputs = ActorInput.blank(self.actor.spec, COPIES, config.history).to("cpu")
         self.inputs.alive[:] = True
-        self.greedy = Greedy(self.actor, np.random.default_rng(0))
+        self.player = Player(Playing(self.actor, np.random.default_rng(0)))
+        self.carry = self.player.step.start(COPIES)
+        self.percept = Percept(self.inputs, torch.zeros(self.inputs.alive.shape), ~self.inputs.alive)
 
     def milliseconds(self):
         start = time.perf_counter()
-        self.greedy.choose(self.inputs, {})
+        self.player(self.carry, self.percept)
         return 1000 * (time.perf_counter() - start)
 
     @torch.no_grad()
     def megabytes(self):
         """Every tensor that a step makes, which bounds its peak."""
-        noise = self.actor.draw_noise(COPIES, self.greedy.rng)
+        noise = self.actor.draw_noise(COPIES, np.random.default_rng(0))
         with profile(profile_memory=True) as profiler:
             self.actor(self.inputs, {}, noise)
         return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events()) / 1e6

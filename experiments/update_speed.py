@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from marl.algorithms import Algorithm
 from marl.budget import Budget
 from marl.capture import capture
 from marl.experiments import walker_ddpg, walker_ppo
@@ -46,7 +45,7 @@ def updater(config, way):
     """A function that makes UPDATES updates, sampling included, and the seconds that the first four took."""
     spec, budget = common_spec(config), Budget(10**12, None)
     actor = Actor(spec, config)
-    with mock.patch.object(Algorithm, "captured", lambda self, function, **_: WAYS[way](function)):
+    with mock.patch("marl.algorithms.base.capture", lambda function, **_: WAYS[way](function)):
         algorithm = algorithm_of(config)(actor, config)
     pool = LocalPool(spec, config, functools.partial(exploration_of, config))
     algorithm.take(pool.collect(actor.weights(), CollectRequest(32_000, whole_episodes=False)))

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-# A tensor wherever a network is near. A numpy array in an environment, in replay, and between processes.
+# A tensor, except in an environment, in the CPU's replay and between processes, where it is a numpy array.
 Array: TypeAlias = Any
 
 PLAIN = (type(None), bool, int, float, str)  # values that a tree carries along unchanged
@@ -57,9 +57,12 @@ def in_numpy(tree: Any) -> Any:
 
 
 def take(array: Array, rows: Any) -> Array:
-    """`array[rows]`. For rows given by number, numpy has a way that is several times as quick."""
-    by_number = type(array) is type(rows) is np.ndarray and rows.dtype != bool and array.flags.c_contiguous
-    return array.take(rows, 0) if by_number else array[rows]
+    """`array[rows]`. For rows given by number, each library has a way that is several times as quick."""
+    if type(array) is np.ndarray:
+        by_number = type(rows) is np.ndarray and rows.dtype != bool and array.flags.c_contiguous
+        return array.take(rows, 0) if by_number else array[rows]
+    by_number = type(rows) is type(array) and rows.ndim == 1 and rows.element_size() == 8
+    return array.index_select(0, rows) if by_number else array[rows]
 
 
 def where_rows(holds: Array, old: Array, new: Array) -> Array:

@@ -56,6 +56,12 @@ def standin(monkeypatch):
         yield device
 
 
+@pytest.fixture(params=[0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (5, 6))], ids="seed{}".format)
+def seed(request):
+    """For a test that learns a known answer. `make long` tries it on further seeds."""
+    return request.param
+
+
 @pytest.fixture
 def learning_unpaid(monkeypatch):
     """For runs too brief to find a reward, which must still show that their policy can be updated."""

@@ -2,6 +2,7 @@ import functools
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,18 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from marl.algorithms.ppo import PPOMinibatch
 from marl.envs.spec import EnvSpec
 from marl.policy.actor import Actor
 from marl.policy.inputs import ActorInput
-from marl.rollout.collector import CollectRequest
+from marl.rollout.collector import Collector, CollectRequest
+from marl.rollout.exploration import Playing
+from marl.rollout.host import EpisodeStatistics, HostArena
 from marl.rollout.pool import LocalPool
 from marl.runs import checkpoints
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
+from marl.viz.camera import Filming
 
 ROOT = Path(__file__).parent.parent
 ALGORITHMS = ["ddpg", "maddpg", "ppo", "mappo"]
@@ -88,7 +93,23 @@ class Rig:
         return algorithm_of(self.config)(self.actor, self.config)
 
     def collect(self, steps=1, whole_episodes=True, **request):
-        return self.pool.collect(self.actor.weights(), CollectRequest(steps, whole_episodes, **request))
+        """In numpy, in which most checks are easier to write."""
+        rollout = self.pool.collect(self.actor.weights(), CollectRequest(steps, whole_episodes, **request))
+        return replace(rollout, trajectory=rollout.trajectory.numpy(), next_inputs=rollout.next_inputs.numpy())
+
+
+def greedy_collector(actor, env, filming=None):
+    playing = Playing(actor, np.random.default_rng(0))
+    return Collector(HostArena(EpisodeStatistics(env, actor, filming or Filming()), playing), playing)
+
+
+def sampled(head, commit, masks, rng=None):
+    return head.sample(commit, masks, head.draw(len(commit), rng or np.random.default_rng(0)).to("cpu"))
+
+
+def minibatch_of(batch, sequences):
+    """What PPO's losses are given for those [sequence, step] rows."""
+    return PPOMinibatch(batch, sequences, is_padded=False).micro_batch(slice(None))[0]
 
 
 def rows(run, name="metrics"):

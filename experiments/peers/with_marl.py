@@ -6,14 +6,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-import numpy as np
+import torch
 import work
 
 import marl
 from marl.budget import Budget
 from marl.nn import Actor, ActorInput
 from marl.rollout.collector import CollectRequest
-from marl.rollout.exploration import Greedy
 from marl.rollout.pool import LocalPool
 from marl.training.configuring import algorithm_of, build_config, exploration_of
 from marl.training.environments import common_spec
@@ -76,11 +75,13 @@ def vmas_score(scenario, seed):
     run = train(config=Path(__file__).parents[1] / f"vmas_{scenario}.toml", seed=int(seed), quiet=True)
     minutes, actor = (time.process_time() - start) / 60, marl.load_policy(run)._actor
     inputs = ActorInput.blank(actor.spec, work.VMAS_EPISODES, 0).to("cpu")
-    greedy = Greedy(actor, np.random.default_rng(0))
+    noise = actor.network.no_noise(inputs.alive)
     inputs.alive[:] = True
 
+    @torch.no_grad()
     def act(observations):  # it has no history, and VMAS's actions span -1 to 1 as its own do
-        return greedy.choose(dataclasses.replace(inputs, leaves=(observations,)), {}).samples
+        output, _ = actor(dataclasses.replace(inputs, leaves=(observations,)), {}, noise)
+        return actor.head.greedy(output.commit, inputs.masks)
 
     return {"score": work.vmas_score(scenario, act), "steps": run.steps, "minutes": minutes}
 

@@ -33,5 +33,9 @@ def approximate_kl(log_ratios: Tensor, alive: Tensor) -> Tensor:
 
 def standardised(values: Tensor, alive: Tensor) -> Tensor:
     """Zero mean and unit deviation where `alive`, and zero elsewhere."""
-    centred = (values - live_mean(values, alive)).where(alive, 0)
-    return centred / (live_mean(centred.square(), alive).sqrt() + 1e-8)
+    return (values - live_mean(values, alive)).where(alive, 0) / deviation(values, alive)
+
+
+def deviation(values: Tensor, alive: Tensor) -> Tensor:
+    """Where `alive`. It is never quite zero."""
+    return live_mean((values - live_mean(values, alive)).square(), alive).sqrt() + 1e-8

@@ -1,7 +1,7 @@
 """Adam with each team's gradient clipped alone, and schedules."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,10 @@ class WeightVector:
                 parameter.data = part.copy_(parameter.detach())
         return self._vector
 
+    def move_towards(self, other: "WeightVector", rate: float) -> None:
+        """How a target network follows its original."""
+        self.get().lerp_(other.get(), rate)
+
 
 class Optimiser(Stateful):
     """torch.optim's Adam, through its kernel: the class imports torch's compiler, for a second and 70 MB.
@@ -71,7 +75,7 @@ class Optimiser(Stateful):
         """One optimiser step. Returns the value of `loss`, which off the CPU is still a tensor."""
         return self.step(loss, self.gradient(loss), learning_rate)
 
-    def gradient_by_team(self, losses: list[Tensor]) -> Tensor:
+    def gradient_by_team(self, losses: Sequence[Tensor]) -> Tensor:
         """Each team's weights get the gradient of its own loss alone."""
         parts = [self.gradient(loss, True).where(self._team_of == team, 0) for team, loss in enumerate(losses)]
         return sum(parts[1:], parts[0])

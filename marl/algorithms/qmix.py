@@ -13,22 +13,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from marl.algorithms.base import Metrics, OffPolicy, to_keep
 from marl.algorithms.losses import live_mean, squared_error
+from marl.algorithms.off_policy import OffPolicy, ReplayMinibatch
 from marl.algorithms.optimiser import WeightVector
 from marl.algorithms.returns import n_step_targets
-from marl.algorithms.sending import other_thresholds
+from marl.algorithms.updater import Losses, Metrics
 from marl.config.options import FRACTION, UP_TO_ONE, option
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.nn import Actor, Noise
-from marl.policy.distributions import like
+from marl.nn import Actor, ActorOutput, Noise
 from marl.policy.encoders import Encoder, Features
 from marl.policy.groups import GroupLinear
 from marl.policy.memory import State
-from marl.policy.negotiation.exchange import CERTAIN
-from marl.rollout.exploration import Exploration
-from marl.rollout.transitions import Transitions
+from marl.policy.negotiation.sending import with_every_offer_sent
+from marl.rollout.exploration import Exploration, PureExploration
+from marl.rollout.rollout import Transitions
 
 MIXING_UNITS = 32
 ANNEALING = 0.3  # the share of the budget over which exploration falls from always to --epsilon
@@ -37,7 +36,7 @@ ANNEALING = 0.3  # the share of the budget over which exploration falls from alw
 class Mixer(nn.Module):
     """Q = |v| . elu(sum over the team of |w_i| q_i + b) + V. Each agent gets its team's, as [row, agent].
 
-    w_i is from agent i's codes and its team's mean, and the rest from that mean, so the cost is linear in the agents.
+    w_i is from agent i's embedding and its team's mean, and the rest from that mean. So the cost is linear in agents.
     """
 
     members: Tensor  # [team, agent]
@@ -59,12 +58,11 @@ class Mixer(nn.Module):
         return self.encoder(features, state)[1]
 
     def forward(self, features: Features, state: State, values: Tensor) -> Tensor:
-        codes, present = self.encoder(features, state)[0], self.members * features.alive[:, None].float()
-        seen = features.global_state.asinh()[:, None].expand(-1, codes.shape[1], -1)
-        own, shares = (
-            self.embed(torch.cat([codes, seen], -1)).relu(),
-            present / present.sum(2, keepdim=True).clamp(min=1),
-        )
+        embeddings, _ = self.encoder(features, state)
+        present = self.members * features.alive[:, None].float()
+        seen = features.global_state.asinh()[:, None].expand(-1, embeddings.shape[1], -1)
+        own = self.embed(torch.cat([embeddings, seen], -1)).relu()
+        shares = present / present.sum(2, keepdim=True).clamp(min=1)
         team = self.situation(self.members.T @ (shares @ own)).relu()
         weighted = self.weights(torch.cat([own, team], -1)).abs() * values[..., None]
         bias, final, value = self.rest(team).split([MIXING_UNITS, MIXING_UNITS, 1], -1)
@@ -79,7 +77,9 @@ class QMIX(OffPolicy):
         epsilon: float = option(0.1, FRACTION, "chance that an exploring discrete choice is uniform")
     # fmt: on
 
-    name, centralised, recurrent, learns_to_send, stochastic = "qmix", True, True, True, False
+    name = "qmix"
+    centralised = recurrent = learns_to_send = learns_choices = capturable = True
+    stochastic = False
     settings: Settings
 
     def __init__(self, actor: Actor, config: Config) -> None:
@@ -90,74 +90,84 @@ class QMIX(OffPolicy):
         self.target_actor, self.target_mixer = copy.deepcopy(actor.network), copy.deepcopy(self.mixer)
         self.policy_optimiser = self.optimiser_for("policy", actor.network)
         self.critic_optimiser = self.optimiser_for("critic", self.mixer)
-        self._targets = WeightVector(self.target_actor), WeightVector(self.target_mixer)
-        self._pass = self.captured(self._gradients)
+        self.updater = self.updater_for(self._losses, self.policy_optimiser, self.critic_optimiser)
+        self._target_actor_weights = WeightVector(self.target_actor)
+        self._target_mixer_weights = WeightVector(self.target_mixer)
 
     @classmethod
     def exploration(cls, actor: Actor, settings: Any, rng: np.random.Generator, places: np.ndarray) -> Exploration:
         return EpsilonGreedy(actor, rng, settings.epsilon)
 
     def update(self, batch: Transitions) -> Metrics:
-        loss, mean_q, *gradients = self._over_pieces(self._drawn_pass, batch.pieces(self._piece))
-        optimisers, rates = (
-            (self.policy_optimiser, self.critic_optimiser),
-            (self.config.policy_lr, self.config.critic_lr),
+        network, samples = self.actor.network, len(batch.actions)
+        noise = network.draw_noise(samples, self.rng)
+        next_noise = network.draw_noise(samples, self.rng, deterministic=True)
+        metrics = self.updater.step(
+            ReplayMinibatch(batch, (noise, next_noise, network.draw_choices(samples, self.rng))),
+            policy=self.learning_rate(self.config.policy_lr),
+            critic=self.learning_rate(self.config.critic_lr),
         )
-        for optimiser, gradient, rate, target in zip(optimisers, gradients, rates, self._targets, strict=True):
-            optimiser.step(loss, gradient, self.learning_rate(rate))
-            target.get().lerp_(optimiser.weights.get(), self.settings.target_rate)
-        return to_keep({"critic_loss": loss, "value": mean_q})
-
-    def _drawn_pass(self, batch: Transitions) -> tuple[Tensor, ...]:
-        exchange, rows = self.actor.network.exchange, len(batch.actions)
-        noise, later = exchange.draw_noise(rows, self.rng), exchange.draw_noise(rows, self.rng, deterministic=True)
-        return self._pass(batch, noise, later, other_thresholds(noise, self.rng))
+        self._target_actor_weights.move_towards(self.policy_optimiser.weights, self.settings.target_rate)
+        self._target_mixer_weights.move_towards(self.critic_optimiser.weights, self.settings.target_rate)
+        return metrics
 
     @torch.no_grad()
     def target_q(self, batch: Transitions, features: Features, noise: Noise) -> Tensor:
         """The team's mean rewards, and then the targets' value of the allowed choices that the actor prefers."""
         after = self.actor.preprocessor(batch.next_inputs.as_if_staying(batch.truncated))
         preferred, judged = (
-            network(after, self.next_state(network, features, batch.burn_in), noise)[0].commit
+            network(after, self.next_state(network, features, batch.burn_in), noise)[0]
             for network in (self.actor.network, self.target_actor)
         )
         state = self.next_state(self.target_mixer, features, batch.burn_in)
-        next_q = self.bounded(self.target_mixer(after, state, (judged * self._greedy(preferred, after)).sum(-1)))
-        rewards, reached = self._team_mean(self.shaped_rewards(batch), batch.acted), batch.acted.any(2, keepdim=True)
+        next_q = self.bounded(self._value_of(preferred, after, judged.commit, self.target_mixer, state))
         next_q = self._team_mean(next_q, after.alive)  # which is 0 once all of a team have been terminated
-        return n_step_targets(rewards, reached.expand_as(rewards), next_q, features.alive, self.config.discount)
+        rewards = self._team_mean(self.shaped_rewards(batch), batch.acted)
+        reached = batch.acted.any(2, keepdim=True).expand_as(rewards)
+        return n_step_targets(rewards, reached, next_q, features.alive, self.config.discount)
 
-    def _greedy(self, commit: Tensor, features: Features) -> Tensor:
-        return self.actor.head.greedy(commit, features.masks) * features.acts[..., None]
-
-    def _gradients(self, batch: Transitions, noise: Noise, later: Noise, others: Tensor | None) -> tuple[Tensor, ...]:
-        network, features = self.actor.network, self.actor.preprocessor(batch.inputs)
-        state, mixer_state = self.burned_in(network, batch.burn_in), self.burned_in(self.mixer, batch.burn_in)
-        output = network(features, state, noise)[0]
+    def _losses(self, batch: Transitions, noises: tuple[Noise, Noise, dict[str, Tensor]]) -> Losses:
+        """mean of (mixed Q - target)^2, for the agents' networks and the mixer alike."""
+        noise, next_noise, other_choices = noises
+        network = self.actor.network
+        features = self.actor.preprocessor(batch.inputs)
+        state = self.burned_in(network, batch.burn_in)
+        mixer_state = self.burned_in(self.mixer, batch.burn_in)
+        output, _ = network(features, state, noise)
         q = self.mixer(features, mixer_state, (output.commit * batch.actions).sum(-1))
-        loss = error = squared_error(q, self.target_q(batch, features, later), features.alive)
-        if others is not None:
-            with torch.no_grad():  # two draws of who sends are judged by the values that all of their offers give
-                informed, other = (
-                    network(features, state, replace(noise, thresholds=each))[0].commit
-                    for each in (torch.full_like(others, -CERTAIN), others)
-                )
+        loss = error = squared_error(q, self.target_q(batch, features, next_noise), features.alive)
+        if output.choices:
+            with torch.no_grad():  # both draws of the choices are judged by the values of agents that hear everything
+                values = network(features, state, with_every_offer_sent(noise))[0].commit
+                other, _ = network(features, state, replace(noise, choices=other_choices))
                 first, second = (
-                    self.mixer(features, mixer_state, (informed * self._greedy(each, features)).sum(-1))
-                    for each in (output.commit, other)
+                    self._value_of(each, features, values, self.mixer, mixer_state) for each in (output, other)
                 )
-            gains = self._team_mean.total(first - second, features.alive)
-            loss = loss + self._sending_loss(output.send_logits, noise, gains, features.alive, batch.burn_in)
-        gradients = self.policy_optimiser.gradient(loss, retain_graph=True), self.critic_optimiser.gradient(error)
-        return error.detach(), live_mean(self.in_reward_units(q.detach()), features.alive), *gradients
+            loss = loss + self._choice_loss(output.choices, first - second, features.alive, batch.burn_in)
+        metrics = {"critic_loss": error, "value": live_mean(self.in_reward_units(q.detach()), features.alive)}
+        return Losses({"policy": loss, "critic": error}, metrics, features.alive)
+
+    def _value_of(self, output: ActorOutput, features: Features, values: Tensor, mixer: Mixer, state: State) -> Tensor:
+        """[sample, agent]: the team's value of acting greedily on `output`, by those action values."""
+        actions = self.actor.head.greedy(output.commit, features.masks)
+        actions, rewards = self.actor.network.carry_out(output.choices, actions, features.masks, features.acts)
+        q = mixer(features, state, (values * (actions * features.acts[..., None])).sum(-1))
+        added = self._added(rewards)
+        return q if added is None else q + self._team_mean(added, features.alive)
 
 
-class EpsilonGreedy(Exploration):
+class EpsilonGreedy(PureExploration):
     def __init__(self, actor: Actor, rng: np.random.Generator, epsilon: float) -> None:
         super().__init__(actor, rng)
         self._epsilon = epsilon
 
-    def act(self, commits: Tensor, masks: Tensor) -> Tensor:
+    def draw(self, copies: int) -> tuple[np.ndarray, np.ndarray]:
+        """Who explores, and the random values that they then go by."""
+        rows = (copies, len(self.actor.spec.agents))
         epsilon = np.interp(self.progress, [0, ANNEALING], [1, self._epsilon])
-        explores = like(commits, self.rng.random((*commits.shape[:2], 1)) < epsilon) > 0
-        return self.head.greedy(like(commits, self.rng.random(commits.shape)).where(explores, commits), masks)
+        explores = self.rng.random((*rows, 1)) < epsilon
+        return explores, self.rng.random((*rows, self.head.layout.width)).astype(np.float32)
+
+    def act_on(self, commits: Tensor, masks: Tensor, draws: tuple[Tensor, Tensor]) -> Tensor:
+        explores, values = draws
+        return self.head.greedy(values.where(explores, commits), masks)

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from marl.algorithms.actor_critic import ActorBatch, ActorCritic, LossNoise
 from marl.algorithms.losses import live_mean
+from marl.algorithms.off_policy import ReplayMinibatch
 from marl.algorithms.optimiser import Optimiser
-from marl.algorithms.sending import other_thresholds
+from marl.algorithms.updater import Losses, Metrics
 from marl.config.options import FRACTION, POSITIVE, option
 from marl.config.settings import Config
 from marl.errors import UsageError
 from marl.nn import Actor, Noise
 from marl.policy.encoders import Features
 from marl.policy.groups import AgentGroups, Stacked
-from marl.policy.memory import State
+from marl.rollout.rollout import Transitions
 
 TEMPERATURE_LR = 0.01
 
@@ -45,6 +46,7 @@ class SAC(ActorCritic):
     # fmt: on
 
     name = "sac"
+    capturable = True
     # The spread moves slowly. From a wide one, the temperature would fall to nothing before it had narrowed.
     defaults = {"distribution": "squashed", "initial_std": 0.2, "twin_critics": True, "action_penalty": 0.0}  # noqa: RUF012
     settings: Settings
@@ -57,7 +59,50 @@ class SAC(ActorCritic):
         super().__init__(actor, config)
         self.temperature = Temperature(actor.groups, self.settings.initial_temperature).to(actor.device)
         self.temperature_optimiser = self._checked_later(Optimiser("temperature", self.temperature, actor.groups, None))
-        self._judges, self._temperature_pass = self.critics, self.captured(self._temperature_gradient)
+        self.temperature_updater = self.updater_for(self._temperature_losses, self.temperature_optimiser)
+
+    def update(self, batch: Transitions) -> Metrics:
+        """One step of the critics. Every few, one of the temperature, the policy and the target critics too."""
+        config, settings, samples = self.config, self.settings, len(batch.actions)
+
+        noise = self._draw_noise(samples)
+        noise.truncated_early = self._may_be_truncated_early(batch)
+        metrics = self.critic_updater.step(ReplayMinibatch(batch, noise), critic=self.learning_rate(config.critic_lr))
+        self.counts["critic_updates"] += 1
+
+        if self._is_due(settings.policy_delay):
+            minibatch = ReplayMinibatch(batch, self.actor.network.draw_noise(samples, self.rng))
+            metrics |= self.temperature_updater.step(minibatch, temperature=TEMPERATURE_LR)
+            metrics["temperature"] = live_mean(self.temperature().detach().exp(), self.actor.learning)
+            minibatch = ReplayMinibatch(batch, self._draw_noise(samples))
+            metrics |= self.policy_updater.step(minibatch, policy=self.learning_rate(config.policy_lr))
+            self.counts["policy_updates"] += 1
+
+        if self._is_due(settings.target_delay or settings.policy_delay):
+            self._target_critic_weights.move_towards(self.critic_optimiser.weights, settings.target_rate)
+            self.counts["target_updates"] += 1
+        return metrics
+
+    @torch.no_grad()
+    def target_q(self, batch: Transitions, features: Features, noise: LossNoise, truncated_early: bool) -> Tensor:
+        """y = r + discount * (min Q'(s', a') + temperature * entropy), where a' is a sample of the policy."""
+        head, (normal, gumbel) = self.actor.head, noise.actions
+
+        def act(commit: Tensor, after: Features) -> tuple[Tensor, Tensor]:
+            drawn = head.perturbed(commit, normal) + torch.cat([torch.zeros_like(normal), gumbel.flatten(2)], -1)
+            return head.greedy(drawn, after.masks), self._entropy_bonus(commit, after)
+
+        next_q = self.next_q(batch, features, self.actor.network, act, noise.exchange, truncated_early)
+        return self.discounted(batch, next_q)
+
+    def policy_loss(self, batch: ActorBatch, noise: LossNoise) -> Tensor:
+        """-mean of (min Q(s, a) + temperature * entropy), where a is a sample that can be differentiated."""
+        decision = self.soft_decision(batch, noise)
+        q = self.q_of(decision, batch, self.critics)
+        commit = decision.output.commit
+        costs = self.config.action_penalty * commit.square().mean(-1) - self._entropy_bonus(commit, batch.features)
+        loss = live_mean(costs - q, batch.alive & self.actor.learning)
+        return self.with_choices(loss, decision, q, batch, noise, self.critics)
 
     def temperature_loss(self, entropies: Tensor, features: Features) -> Tensor:
         """mean of log temperature * (entropy - target). A choice's target follows how many its mask allows."""
@@ -66,53 +111,30 @@ class SAC(ActorCritic):
         targets = self.settings.entropy_target * choices - self.actor.head.in_use.sum(-1)
         return live_mean(self.temperature() * (entropies - targets), features.acts & self.actor.learning)
 
-    def _cost_of(self, commit: Tensor, features: Features) -> Tensor:
-        return super()._cost_of(commit, features) - self._entropy_bonus(commit, features)
+    def soft_actions(self, commit: Tensor, masks: Tensor, noise: LossNoise) -> Tensor:
+        head, (normal, gumbel) = self.actor.head, noise.actions
+        return head.relaxed(head.perturbed(commit, normal), masks, self.settings.gumbel_temperature, gumbel)
 
     def _entropy_bonus(self, commit: Tensor, features: Features) -> Tensor:
         return self.temperature().detach().exp() * self.actor.head.entropy(commit, features.masks) * features.acts
 
-    def _next_actions(self, features: Features, state: State, noise: LossNoise) -> tuple[Tensor, Tensor]:
-        commit, head = self.actor.network(features, state, noise.exchange)[0].commit, self.actor.head
-        normal, gumbel = noise.actions
-        drawn = head.perturbed(commit, normal) + torch.cat([torch.zeros_like(normal), gumbel.flatten(2)], -1)
-        return head.greedy(drawn, features.masks), self._entropy_bonus(commit, features)
-
-    def _soft_actions(self, commit: Tensor, masks: Tensor, noise: LossNoise) -> Tensor:
-        (normal, gumbel), head = noise.actions, self.actor.head
-        return head.relaxed(head.perturbed(commit, normal), masks, self.settings.gumbel_temperature, gumbel)
-
-    def _actor_noise(self, samples: int) -> LossNoise:
-        layout, rng = self.actor.spec.layout, self.rng
+    def _draw_noise(self, samples: int) -> LossNoise:
+        layout, network, rng = self.actor.spec.layout, self.actor.network, self.rng
         normal = rng.standard_normal((samples, *layout.in_use.shape), np.float32)
         gumbel = rng.gumbel(size=(samples, *layout.exists.shape)).astype(np.float32)
-        noise = self.actor.network.exchange.draw_noise(samples, rng)
-        return LossNoise(noise, (normal, gumbel), other_thresholds(noise, rng))
+        return LossNoise(network.draw_noise(samples, rng), (normal, gumbel), network.draw_choices(samples, rng))
 
-    _target_noise = _actor_noise
-
-    def _update_policy(self, pieces: list[ActorBatch]) -> dict[str, float | Tensor]:
-        loss, gradient, entropy = self._over_pieces(
-            lambda own: self._temperature_pass(own, self.actor.draw_noise(len(own.actions), self.rng)),
-            pieces,
-            self.actor.learning,
-        )
-        self.temperature_optimiser.step(loss, gradient, TEMPERATURE_LR)
-        temperature = live_mean(self.temperature().detach().exp(), self.actor.learning)
-        return {"entropy": entropy, "temperature": temperature, **super()._update_policy(pieces)}
-
-    def _temperature_gradient(self, batch: ActorBatch, noise: Noise) -> tuple[Tensor, ...]:
-        network, features = self.actor.network, batch.features
+    def _temperature_losses(self, batch: Transitions, noise: Noise) -> Losses:
+        network = self.actor.network
+        features = self.actor.preprocessor(batch.inputs)
         with torch.no_grad():
             commit = network(features, self.burned_in(network, batch.burn_in), noise)[0].commit
             entropies = network.head.entropy(commit, features.masks)
+        counted = features.acts & self.actor.learning
         loss = self.temperature_loss(entropies, features)
-        return (
-            loss.detach(),
-            self.temperature_optimiser.gradient(loss),
-            live_mean(entropies, features.acts & self.actor.learning),
-        )
+        return Losses({"temperature": loss}, {"entropy": live_mean(entropies, counted)}, counted)
 
 
 class MASAC(SAC):
-    name, centralised = "masac", True
+    name = "masac"
+    centralised = True

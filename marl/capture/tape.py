@@ -31,10 +31,14 @@ _RECORDING = threading.RLock()  # torch notes in one global whether any thread i
 
 class Tape:
     def __init__(self, inputs: Any, operations: list[Operation], outputs: Any) -> None:
-        self._inputs = [(i, leaf.numpy()) for i, leaf in enumerate(leaves_of(inputs)) if _has_values(leaf)]
         self._outputs = map_arrays(Tensor.detach, outputs)
         kept = _tensors_in(self._outputs)
         self._operations = fuse([part for each in _needed(operations, kept) for part in kernels.apart(each)], kept)
+        read = {memory_of(tensor) for tensor in (*kept, *(given for each in self._operations for given in each.given))}
+        leaves = enumerate(leaves_of(inputs))
+        self._inputs = [
+            (place, leaf.numpy()) for place, leaf in leaves if _has_values(leaf) and memory_of(leaf) in read
+        ]
         reuse_memory(self._operations, kept)
         self.kernels, self.plays = [operation.kernel() for operation in self._operations], 0
 

@@ -45,6 +45,7 @@ class LoadOptions:
     protocol: Code | None = option(None, NONE | CODE, "the run's own protocol, if it had one")
     proposer: Code | None = option(None, NONE | CODE, "the run's own proposer, if it had one")
     reviser: Code | None = option(None, NONE | CODE, "the run's own reviser, if it had one")
+    mechanism: Code | None = option(None, NONE | CODE, "the run's own mechanism, if it had one")
     rounds: int | None = _as_trained("rounds", "rounds of revision")
     topology: Code | Mapping[str, list[str]] | None = _as_trained("topology", "who hears whom")
     drop_rate: float | None = _as_trained("drop_rate", "chance that an offer is lost")
@@ -56,7 +57,7 @@ class LoadOptions:
 
     @property
     def own_modules(self) -> dict[str, Code]:
-        return self._given("encoder", "protocol", "proposer", "reviser")
+        return self._given("encoder", "protocol", "proposer", "reviser", "mechanism")
 
     @property
     def changes(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ RESUME_SETTINGS = (
     *("steps", "minutes"),
     *("device", "threads", "worker_timeout", "cluster", "wandb", "quiet"),
     *("env", "eval_env", "algo", "encoder", "protocol", "proposer", "reviser", "critic", "observation_bonus"),
-    "opponent",
+    *("mechanism", "opponent"),
 )
 
 

@@ -146,6 +146,7 @@ class PolicyConfig:
         "auto convolves pictures and grids; mlp flattens; cnn convolves any matrix; or (space, outputs) -> module")
     proposer: Code | None = option(None, NONE | CODE, "your own proposer: (inputs, outputs) -> module")
     reviser: Code | None = option(None, NONE | CODE, "your own reviser: (sizes) -> module")
+    mechanism: Code | None = option(None, NONE | CODE, "your own choices beside the action: a marl.nn.Mechanism")
 
     @property
     def reward_sharing(self) -> float:
@@ -177,7 +178,7 @@ class PolicyConfig:
     def own_modules(self) -> dict[str, Code]:
         """The user's parts of the policy, by role."""
         parts = {"encoder": self.encoder if self.has_own_encoder else None}
-        parts |= {"proposer": self.proposer, "reviser": self.reviser}
+        parts |= {"proposer": self.proposer, "reviser": self.reviser, "mechanism": self.mechanism}
         parts |= {"protocol": self.protocol if references.is_code(self.protocol) else None}
         return {role: part for role, part in parts.items() if part is not None}
 

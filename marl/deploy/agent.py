@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from marl.batches import Array, Batch
 from marl.capture import capture
@@ -23,13 +23,13 @@ from marl.envs.actions import to_native
 from marl.envs.batched import whole_number
 from marl.envs.foreign import no_choice
 from marl.envs.outcomes import as_reward, is_newcomer
-from marl.envs.spec import Observation
 from marl.errors import RunError, UsageError, did_you_mean
 from marl.nn import Actor, ActorInput
 from marl.policy.memory import State
 from marl.policy.negotiation.protocols import Proposal
 from marl.policy.negotiation.topology import NOBODY, Fixed
-from marl.policy.step import ActorStep, Decision
+from marl.policy.step import Act, Carry, Decision, Percept, Step, StepNoise
+from marl.rollout.exploration import Playing
 from marl.runs.actors import load_actor
 
 
@@ -50,13 +50,60 @@ def slots_of(team: Actor, seat: int) -> list[str | None] | None:
 
 
 @dataclasses.dataclass
-class _Said(Batch):
+class Opening(Batch):
+    """What an agent has worked out before it hears anything."""
+
+    inputs: ActorInput
+    embeddings: Tensor
+    state: State
+    holds: Tensor  # [1] bool: it is only repeating its action, and has nothing to say
+
+
+@dataclasses.dataclass
+class Said(Batch):
     """After the last round there is only the proposal."""
 
     proposal: Proposal
     offer: Array = None
-    levels: Array = None  # what goes on the wire
-    logit: Array = None  # of sending it, under a talk cost
+    sent: Array = None  # all that goes out, once quantised
+    sends: Array = None  # [1, 1] bool, under a talk cost
+
+
+class LoneStep(nn.Module):
+    """The step of one agent, cut where it must wait for its radio. Each part is pure."""
+
+    def __init__(self, actor: Actor, act: Act) -> None:
+        super().__init__()
+        self.step = Step(actor, act)
+        self._actor = actor
+        self._noise = actor.network.no_noise(torch.ones(1, 1, dtype=torch.bool))
+        self.rates = self._noise.rates.split(1, -1)  # of each round
+
+    def propose(self, carry: Carry, percept: Percept) -> tuple[Opening, Said]:
+        network = self._actor.network
+        inputs = self.step.inputs(carry, percept)
+        embeddings, state = network.encoder(self._actor.preprocessor(inputs), carry.state)
+        said = self._spoken(network.exchange.propose(embeddings), inputs.masks, network.exchange.rounds > 0)
+        return Opening(inputs, embeddings, state, self.step.holds(carry, percept)), said
+
+    def revise(self, said: Said, masks: Tensor, heard: Tensor, audible: Tensor, rate: Tensor, goes_on: bool) -> Said:
+        proposal, _ = self._actor.network.exchange.revise(said.proposal, said.offer, heard, audible, rate)
+        return self._spoken(proposal, masks, goes_on)
+
+    def commit(self, carry: Carry, percept: Percept, opening: Opening, said: Said, draws: Any) -> tuple[Carry, Tensor]:
+        """Also returns the unsquashed action."""
+        network = self._actor.network
+        commits = network.exchange.protocol.commit(said.proposal)
+        choices = network.choose(opening.embeddings, commits, opening.inputs, self._noise)
+        decision = Decision(commits, choices, opening.state)
+        return self.step.commit(carry, percept, opening.inputs, decision, StepNoise(self._noise, draws))[0], commits
+
+    def _spoken(self, proposal: Proposal, masks: Tensor, has_listeners: bool) -> Said:
+        if not has_listeners:
+            return Said(proposal)
+        squash = functools.partial(self._actor.head.squash_offer, masks=masks)
+        offer, sent, logit = self._actor.network.exchange.speak(proposal, squash)
+        return Said(proposal, offer, sent, None if logit is None else logit > 0)
 
 
 class Agent:
@@ -64,8 +111,9 @@ class Agent:
 
     def __init__(self, team: Actor, name: str, seed: int = 0) -> None:
         self._seat = seat = seat_of(team, name)
-        self._rng = np.random.default_rng([whole_number("seed", seed, 0), seat])  # teammates must not draw alike
-        self.name, self.agents, self.rounds = str(name), list(team.spec.agents), team.config.rounds
+        self.name = str(name)
+        self.agents = list(team.spec.agents)
+        self.rounds = team.config.rounds
         self.deterministic = team.deterministic
         if self.name in team.unlearned:
             raise UsageError(f"An opponent played {name} in training, so this run has no policy for it.")
@@ -75,18 +123,21 @@ class Agent:
         self._slots, self._wire = slots_of(team, seat), Wire(team)
         heard = np.array(self.agents)[audible].tolist() if self._slots is None else filter(None, self._slots)
         self.neighbours: list[str] = list(dict.fromkeys(heard))  # those whose offers it may use
-        self._spec, self._actor = dataclasses.replace(team.spec, position_size=0), team.alone(seat)
-        self._step, self._exchange = ActorStep(self._actor), self._actor.network.exchange
-        self._rates = self._exchange.no_noise(torch.ones(1, 1, dtype=torch.bool)).rates.split(1, -1)
+        self._spec = dataclasses.replace(team.spec, position_size=0)
+        self._actor = team.alone(seat)
+        self._exchange = self._actor.network.exchange
+        rng = np.random.default_rng([whole_number("seed", seed, 0), seat])  # teammates must not draw alike
+        self._playing = Playing(self._actor, rng, sampled=True)
+        self._lone = LoneStep(self._actor, self._playing.act_on)
         self._propose, self._revise, self._commit = (
             capture(function, team.device, team.can_be_captured)
-            for function in (self._proposed, self._revised, self._committed)
+            for function in (self._proposed, self._revised, self._lone.commit)
         )
         self.reset()
 
     def reset(self) -> None:
         """Before each episode, and whenever a new agent takes this name."""
-        self._decision = self._step.start(1)
+        self._carry = self._lone.step.start(1)
         self._turn: int | None = None  # revisions made, while a decision is open
 
     @torch.inference_mode()
@@ -114,14 +165,12 @@ class Agent:
             raise no_choice(name)
         if is_newcomer(info):
             self.reset()
-        seen, paid = team.map(lambda each: each[:, self._seat : self._seat + 1]), self._paid(reward)
-        self._turn, self._waiting, self._holding = 0, waiting, False
-        if self._actor.config.action_repeat > 1 and not (early or self._spec.has_turns):
-            last = self._step.paid(self._decision, torch.from_numpy(paid))
-            if self._step.holds(last, seen.to("cpu")):
-                self._decision, self._holding = last, True
-                return b""
-        self._inputs, self._state, self._said = self._propose(self._decision, seen, paid)
+        seen = team.map(lambda each: each[:, self._seat : self._seat + 1])
+        elapsed = self._actor.config.action_repeat if early else 1
+        self._percept = Percept(seen, self._paid(reward), np.zeros((1, 1), bool), elapsed)
+        self._opening, self._said, self._levels = self._propose(self._carry, self._percept)
+        self._holding = bool(self._opening.holds)
+        self._turn = 0
         return self._packed()
 
     @torch.inference_mode()
@@ -138,10 +187,8 @@ class Agent:
         if slots := list(senders):
             audible[0, 0, slots], rivals[0, 0, slots] = True, [sender in self._rivals for sender in senders.values()]
             levels[0, 0, slots] = self._wire.unpack([bodies[sender] for sender in senders.values()])
-        news = levels, audible, rivals, self._rates[turn]
-        self._said = self._revise(
-            self._said.proposal, self._said.offer, self._inputs.masks, news, self._turn < self.rounds
-        )
+        news = levels, audible, rivals, self._lone.rates[turn]
+        self._said, self._levels = self._revise(self._said, self._opening.inputs.masks, news, self._turn < self.rounds)
         return self._packed()
 
     @torch.inference_mode()
@@ -153,49 +200,40 @@ class Agent:
         deterministic = self.deterministic if deterministic is None else deterministic
         if self._turn != self.rounds:
             raise UsageError(f"commit() comes after propose() and {self.rounds} of revise(), even if nothing arrived.")
-        if not self._holding:
-            commit = self._commit if deterministic else functools.partial(self._committed, sampled=True)
-            decision, total = commit(self._inputs, self._state, self._said.proposal)
-            if not math.isfinite(total):
-                raise RunError(f"{self.name} proposed a NaN or an infinity.")
-            self._decision = decision
-        self._turn, spec = None, self._spec
-        flat = spec.layout.to_flat(self._decision.actions.numpy().repeat(len(self.agents), 1))[0, self._seat]
-        return None if self._waiting else to_native(spec.action_spaces[self._seat], flat)
+        draws = None if deterministic else self._playing.draw(1)
+        carry, commits = self._commit(self._carry, self._percept, self._opening, self._said, draws)
+        if not math.isfinite(commits.sum()):
+            raise RunError(f"{self.name} proposed a NaN or an infinity.")
+        self._carry = carry
+        self._turn = None
+        if self._percept.seen.waiting[0, 0]:
+            return None
+        flat = self._spec.layout.to_flat(carry.actions.numpy().repeat(len(self.agents), 1))[0, self._seat]
+        return to_native(self._spec.action_spaces[self._seat], flat)
 
-    def _proposed(self, last: Decision, seen: Observation, paid: Tensor) -> tuple[ActorInput, State, _Said]:
-        inputs = self._step.next_input(self._step.paid(last, paid), seen)
-        codes, state = self._actor.network.encoder(self._actor.preprocessor(inputs), last.state)
-        return inputs, state, self._spoken(self._exchange.propose(codes), inputs.masks, self.rounds > 0)
+    def _proposed(self, carry: Carry, percept: Percept) -> tuple[Opening, Said, Tensor | None]:
+        opening, said = self._lone.propose(carry, percept)
+        return opening, said, self._levels_of(said)
 
-    def _revised(self, before: Proposal, offer: Tensor, masks: Tensor, news: tuple, has_listeners: bool) -> _Said:
+    def _revised(self, said: Said, masks: Tensor, news: tuple, goes_on: bool) -> tuple[Said, Tensor | None]:
         exchange, (levels, audible, rivals, rate) = self._exchange, news
         heard = levels if exchange.quantiser is None else exchange.quantiser.values(levels)
         heard = exchange.received(heard, audible, rivals[..., None] if exchange.hears_rivals else None)
-        return self._spoken(exchange.revise(before, offer, heard, audible, rate)[0], masks, has_listeners)
+        said = self._lone.revise(said, masks, heard, audible, rate, goes_on)
+        return said, self._levels_of(said)
 
-    def _committed(
-        self, inputs: ActorInput, state: State, proposal: Proposal, sampled: bool = False
-    ) -> tuple[Decision, Tensor]:
-        commit, head = self._exchange.protocol.commit(proposal), self._actor.head
-        actions = head.sample(commit, inputs.masks, self._rng) if sampled else head.greedy(commit, inputs.masks)
-        return self._step.decided(inputs, actions, state), commit.sum()
-
-    def _spoken(self, proposal: Proposal, masks: Tensor, has_listeners: bool) -> _Said:
-        if not has_listeners:
-            return _Said(proposal)
-        exchange = self._exchange
-        offer, sent, logit = exchange.speak(proposal, functools.partial(self._actor.head.squash_offer, masks=masks))
-        return _Said(proposal, offer, sent if exchange.quantiser is None else exchange.quantiser.levels(sent), logit)
+    def _levels_of(self, said: Said) -> Tensor | None:
+        """What goes on the wire."""
+        quantiser = self._exchange.quantiser
+        return said.sent if said.sent is None or quantiser is None else quantiser.levels(said.sent)
 
     def _packed(self) -> bytes:
-        said = self._said
-        sends = said.levels is not None and (said.logit is None or said.logit.item() > 0)
-        return self._wire.pack(said.levels.numpy()[0, 0]) if sends else b""
+        is_silent = self._holding or self._levels is None or not (self._said.sends is None or self._said.sends)
+        return b"" if is_silent else self._wire.pack(self._levels.numpy()[0, 0])
 
     def _paid(self, reward: float | None) -> np.ndarray:
         config = self._actor.config
-        if not (config.history and config.history_rewards and self._decision.acted):
+        if not (config.history and config.history_rewards and self._carry.present):
             return np.zeros((1, 1), np.float32)
         if reward is None:
             raise UsageError(
@@ -239,6 +277,7 @@ def load_agent(
     protocol: Code | None = None,
     proposer: Code | None = None,
     reviser: Code | None = None,
+    mechanism: Code | None = None,
     rounds: int | None = None,
     topology: Code | Mapping[str, Sequence[str]] | None = None,
     bits: int | None = None,

@@ -1,7 +1,6 @@
 """A team, or one agent of it, as one ONNX graph: normalisers, histories, memory, every round, and action repeat."""
 
 import contextlib
-import functools
 import json
 import logging
 import math
@@ -17,78 +16,96 @@ from torch import Tensor, nn
 from marl.batches import leaves_of
 from marl.config.files import FORMAT_VERSION
 from marl.config.inspecting import ExportOptions
-from marl.deploy.agent import seat_of, slots_of
+from marl.deploy.agent import LoneStep, seat_of, slots_of
 from marl.envs.spec import Observation
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
 from marl.policy.actor import Actor
-from marl.policy.inputs import ActorInput
-from marl.policy.memory import State
-from marl.policy.step import ActorStep, Choose, Decision
+from marl.policy.step import Carry, Percept, Step, StepNoise
+from marl.rollout.exploration import Playing
 from marl.runs.actors import load_actor
 from marl.runs.folder import replacing
 
+FLAGS = 2  # the first columns of `memory`, which the caller may set: its agent has left; it must decide early
+
 
 class _GraphDice:
-    """Stands in for a numpy generator, with operations that the graph runs anew on each call."""
+    """Stands in for a numpy generator, with operations that the graph runs anew on each call.
+
+    Sessions in one process draw the same numbers. So a lone agent draws for its whole team, and keeps its own.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self._seat = actor.seats.start or 0
+        self._draws = 1 if actor.seats.start is None else len(actor.spec.agents)
 
     def random(self, size: Sequence[int], dtype: Any = None) -> Tensor:
-        return torch.rand(*size)
+        return torch.rand(self._draws, *size)[self._seat]
 
     def standard_normal(self, size: Sequence[int], dtype: Any = None) -> Tensor:
-        return torch.randn(*size)
+        return torch.randn(self._draws, *size)[self._seat]
 
     def gumbel(self, size: Sequence[int]) -> Tensor:
         return -(-self.random(size).clamp(1e-20, 1 - 1e-7).log()).log()
 
 
-class _Step(nn.Module):
-    """`Policy.act` for one copy, on flat arrays. The decision in force is `memory`, which starts as zeros."""
+class _TeamGraph(nn.Module):
+    """The step for one copy, on flat arrays. Its carry is `memory`, which starts as zeros."""
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.actor, self.step = actor, ActorStep(actor)
-        self._blank = self.step.start(1)
-        self.widths = [math.prod(part.shape[2:]) for part in _arrays_of(self._blank)]
-        self._noise = actor.network.exchange.no_noise(self._blank.acted)
+        self.actor = actor
+        self._playing = Playing(actor, _GraphDice(actor), sampled=not actor.deterministic)
+        self._step = Step(actor, self._playing.act_on, is_told_of_everyone=False)
+        self._blank = self._step.start(1)
+        self._widths = [math.prod(part.shape[2:]) for part in _arrays_of(self._blank)]
+        self._noise = actor.network.no_noise(self._blank.present)
         if actor.config.drop_rate == 1:  # which is not random
             self._noise.delivered = torch.zeros(*self._noise.rates.shape, 1, dtype=torch.bool)
+        self._defaults = self._every_input()
+        self.examples = {name: each for name, each in self._defaults.items() if each.numel() and self._takes(name)}
+        self.outputs = ["actions", "next_memory"]
 
-    def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._take_step(self._choose, **inputs)[:2]
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        inputs = self._defaults | dict(zip(self.examples, given, strict=True))
+        carry, talk = self._stepped(self._carry_in(inputs["memory"]), self._percept_in(inputs), inputs)
+        flags = torch.zeros_like(inputs["memory"][:, :FLAGS])
+        kept = [part.reshape(len(flags), -1).to(flags.dtype) for part in _arrays_of(carry)]
+        return self._in_units(carry.actions[0]), torch.cat([flags, *kept], -1), *talk
 
-    def _take_step(
-        self,
-        choose: Choose,
-        observations: Tensor,
-        rewards: Tensor,
-        alive: Tensor,
-        memory: Tensor,
-        masks: Tensor,
-        positions: Tensor,
-        waiting: Tensor,
-    ) -> tuple[Tensor, Tensor, Decision]:
-        layout = self.actor.spec.layout
-        masks = layout.from_padded(masks) & torch.as_tensor(layout.exists[self.actor.seats]) & alive[:, None, None]
-        seen = Observation(self.actor.leaves_of(observations), alive, masks, positions, positions, waiting)
-        parts = iter(memory.split(self.widths, -1))
-        last = self._blank.map(
-            lambda blank: next(parts).reshape(blank.shape).to(blank.dtype) if blank.numel() else blank
-        )
-        decision = self.step(last, seen.map(lambda each: each[None]), rewards[None], choose)
-        kept = [part.reshape(len(alive), -1).to(memory.dtype) for part in _arrays_of(decision)]
-        return self._in_units(decision.actions[0]), torch.cat(kept, -1), decision
+    def _stepped(self, carry: Carry, percept: Percept, inputs: dict[str, Tensor]) -> tuple[Carry, tuple[Tensor, ...]]:
+        return self._step(carry, percept, StepNoise(self._noise, self._playing.draw(1)))[0], ()
 
-    def _choose(self, inputs: ActorInput, state: State) -> tuple[Tensor, State]:
-        output, state = self.actor(inputs, state, self._noise)
-        return self._act(output.commit, inputs.masks), state
+    def _every_input(self) -> dict[str, Tensor]:
+        spec = self.actor.spec
+        blank = spec.blank(1).to("cpu").map(lambda each: each[0, self.actor.seats])
+        agents = len(blank.alive)
+        precision = getattr(torch, spec.observation_layout.flat_dtype)  # the memory holds observations too
+        return {
+            "observations": torch.zeros(agents, spec.observation_size, dtype=precision),
+            "rewards": torch.zeros(agents),
+            "alive": ~blank.alive,
+            "memory": torch.zeros(agents, FLAGS + sum(self._widths), dtype=precision),
+            "masks": torch.ones(agents, spec.layout.heads, spec.layout.choices, dtype=torch.bool),
+            "positions": blank.positions,
+            "waiting": blank.waiting,
+        }
 
-    def _act(self, commit: Tensor, masks: Tensor) -> Tensor:
-        if self.actor.deterministic:
-            return self.actor.head.greedy(commit, masks)
-        # Sessions in one process draw the same numbers. So a lone agent draws for its whole team, and keeps its own.
-        team = len(self.actor.spec.agents)
-        samples = self.actor.head.sample(commit.expand(-1, team, -1), masks.expand(-1, team, -1, -1), _GraphDice())
-        return samples[:, self.actor.seats]
+    def _takes(self, name: str) -> bool:
+        return name != "waiting" or self.actor.spec.has_turns
+
+    def _carry_in(self, memory: Tensor) -> Carry:
+        parts = iter(memory[:, FLAGS:].split(self._widths, -1))
+        return self._blank.map(lambda like: next(parts).reshape(like.shape).to(like.dtype) if like.numel() else like)
+
+    def _percept_in(self, inputs: dict[str, Tensor]) -> Percept:
+        actor, layout = self.actor, self.actor.spec.layout
+        alive = inputs["alive"] | inputs["waiting"]
+        masks = layout.from_padded(inputs["masks"]) & torch.as_tensor(layout.exists[actor.seats]) & alive[:, None, None]
+        places = inputs["positions"]
+        seen = Observation(actor.leaves_of(inputs["observations"]), alive, masks, places, places, inputs["waiting"])
+        departed, is_early = (inputs["memory"][:, :FLAGS] != 0).unbind(1)
+        elapsed = 1 + (actor.config.action_repeat - 1) * is_early.float()
+        return Percept(seen, inputs["rewards"], departed, elapsed).map(lambda each: each[None])
 
     def _in_units(self, encoded: Tensor) -> Tensor:
         layout, seats = self.actor.spec.layout, self.actor.seats
@@ -103,69 +120,42 @@ class _Step(nn.Module):
         return values.clamp(low, high)
 
 
-def _arrays_of(decision: Decision) -> list[Tensor]:
-    return [part for part in leaves_of(decision) if part is not None and part.numel()]
-
-
-class _AgentStep(_Step):
+class _AgentGraph(_TeamGraph):
     """One agent's, given all that it has heard. A round's offer depends only on what it heard in those before."""
 
-    def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
-        network, exchange = self.actor.network, self.actor.network.exchange
-        heard, audible = inputs.pop("heard"), inputs.pop("audible")
+    def __init__(self, actor: Actor) -> None:
+        super().__init__(actor)
+        self._lone = LoneStep(actor, self._playing.act_on)
+        if actor.config.rounds:
+            self.outputs += ["offers", "sends"]
+
+    def _stepped(self, carry: Carry, percept: Percept, inputs: dict[str, Tensor]) -> tuple[Carry, tuple[Tensor, ...]]:
+        rounds = self.actor.config.rounds
+        opening, said = self._lone.propose(carry, percept)
         offers, sends = [], []
+        for turn in range(rounds):
+            offers.append(said.sent[0])
+            sends.append(~opening.holds if said.sends is None else said.sends[0] & ~opening.holds)
+            audible = inputs["audible"][None, None, turn]
+            heard = inputs["heard"][None, None, turn].where(audible[..., None], 0)
+            said = self._lone.revise(
+                said, opening.inputs.masks, heard, audible, self._lone.rates[turn], turn + 1 < rounds
+            )
+        carry, _ = self._lone.commit(carry, percept, opening, said, self._playing.draw(1))
+        return carry, (torch.cat(offers), torch.cat(sends)) if rounds else ()
 
-        def choose(inputs: ActorInput, state: State) -> tuple[Tensor, State]:
-            codes, state = network.encoder(self.actor.preprocessor(inputs), state)
-            proposal = exchange.propose(codes)
-            squash = functools.partial(network.head.squash_offer, masks=inputs.masks)
-            for turn in range(exchange.rounds):
-                offer, sent, logit = exchange.speak(proposal, squash)
-                offers.append(sent[0])
-                sends.append(inputs.alive[0] if logit is None else logit[0] > 0)
-                arrived = audible[None, None, turn]
-                news = (
-                    heard[None, None, turn].where(arrived[..., None], 0),
-                    arrived,
-                    self._noise.rates[:, :, turn, None],
-                )
-                proposal = exchange.revise(proposal, offer, *news)[0]
-            return self._act(exchange.protocol.commit(proposal), inputs.masks), state
+    def _every_input(self) -> dict[str, Tensor]:
+        exchange = self.actor.network.exchange
+        audible = torch.ones(exchange.rounds, exchange.topology.slots, dtype=torch.bool)
+        heard = torch.zeros(*audible.shape, exchange.width + exchange.hears_rivals)
+        return super()._every_input() | {"positions": torch.zeros(1, 0), "heard": heard, "audible": audible}
 
-        actions, memory, decision = self._take_step(choose, **inputs)
-        talk = (torch.cat(offers), torch.cat(sends) & (decision.held[0] == 0)) if exchange.rounds else ()
-        return actions, memory, *talk
+    def _takes(self, name: str) -> bool:
+        return name != "alive" and super()._takes(name)  # a lone agent is there whenever it is run
 
 
-class _Graph(nn.Module):
-    """The step, with only the inputs that this policy has a use for."""
-
-    def __init__(self, actor: Actor, alone: bool) -> None:
-        super().__init__()
-        self.step, exchange = (_AgentStep if alone else _Step)(actor), actor.network.exchange
-        blank = actor.spec.blank(1).to("cpu").map(lambda each: each[0, actor.seats])
-        precision = getattr(torch, actor.spec.observation_layout.flat_dtype)  # the memory holds observations too
-        self._all = {
-            "observations": torch.zeros(len(blank.alive), actor.spec.observation_size, dtype=precision),
-            "rewards": torch.zeros(len(blank.alive)),
-            "alive": ~blank.alive,
-            "memory": torch.zeros(len(blank.alive), sum(self.step.widths), dtype=precision),
-            "masks": torch.ones(len(blank.alive), actor.spec.layout.heads, actor.spec.layout.choices, dtype=torch.bool),
-            "positions": blank.positions[:, :0] if alone else blank.positions,
-            "waiting": blank.waiting,
-        }
-        self.outputs = ["actions", "next_memory"] + ["offers", "sends"] * (alone and exchange.rounds > 0)
-        if alone:
-            audible = torch.ones(exchange.rounds, exchange.topology.slots, dtype=torch.bool)
-            self._all |= {
-                "heard": torch.zeros(*audible.shape, exchange.width + exchange.hears_rivals),
-                "audible": audible,
-            }
-        fixed = ["alive"] * alone + ["waiting"] * (not actor.spec.has_turns)  # a lone agent is there whenever it is run
-        self.examples = {name: each for name, each in self._all.items() if each.numel() and name not in fixed}
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.step(**self._all | dict(zip(self.examples, inputs, strict=True)))
+def _arrays_of(carry: Carry) -> list[Tensor]:
+    return [part for part in leaves_of(carry) if part.numel()]
 
 
 def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
@@ -176,15 +166,27 @@ def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
     actor = load_actor(run, options)
     if options.deterministic is not None:
         actor.deterministic = options.deterministic
+    model = serialised(actor, options.agent)
+    try:
+        with replacing(path) as opened:
+            opened.write(model)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def serialised(actor: Actor, agent: str | None = None) -> bytes:
+    """The ONNX model of the whole team, or of one agent."""
     facts = {"format_version": FORMAT_VERSION, "agents": actor.spec.agents, "deterministic": actor.deterministic}
-    if options.agent is not None:
-        seat = seat_of(actor, options.agent)
-        facts, actor = facts | {"agent": options.agent, "slots": slots_of(actor, seat)}, actor.alone(seat)
+    if agent is not None:
+        seat = seat_of(actor, agent)
+        facts |= {"agent": agent, "slots": slots_of(actor, seat)}
+        actor = actor.alone(seat)
     elif 0 < actor.config.drop_rate < 1 or actor.network.exchange.channel.rival_noise:
         say("The graph delivers every offer as it was sent: random loss and noise are left out.")
-    if unlearned := [agent for agent in actor.spec.agents[actor.seats] if agent in actor.unlearned]:
+    if unlearned := [name for name in actor.spec.agents[actor.seats] if name in actor.unlearned]:
         say(f"An opponent played {', '.join(unlearned)} in training, so the graph's actions for those mean nothing.")
-    graph = _Graph(actor, alone=options.agent is not None).eval()
+    graph = (_TeamGraph if agent is None else _AgentGraph)(actor).eval()
     try:
         with _quietly():
             names = {"input_names": list(graph.examples), "output_names": graph.outputs}
@@ -196,12 +198,7 @@ def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
     for node in model.graph.node:  # they hold stack traces, with this machine's paths
         del node.metadata_props[:]
     model.metadata_props.add(key="marl", value=json.dumps(facts))
-    try:
-        with replacing(path) as opened:
-            opened.write(model.SerializeToString())
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+    return model.SerializeToString()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from marl.config.inspecting import LoadOptions
 from marl.config.layers import build_options
@@ -15,10 +14,10 @@ from marl.envs.actions import to_native
 from marl.envs.outcomes import is_newcomer
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError
-from marl.nn import Actor, ActorInput, Noise
-from marl.policy.memory import State
-from marl.policy.step import ActorStep
-from marl.rollout.exploration import Playing
+from marl.nn import Actor
+from marl.policy.groups import TeamMean
+from marl.policy.step import Percept, Record
+from marl.rollout.exploration import Player, Playing, require_finite
 from marl.runs.actors import load_actor
 from marl.viz.trace import trace
 
@@ -28,15 +27,19 @@ class Policy:
 
     def __init__(self, actor: Actor, seed: int = 0) -> None:
         self.agents = list(actor.spec.agents)
-        self._actor, self._step = actor, ActorStep(actor)
         self.deterministic = actor.deterministic
-        self._ways = {greedy: Playing(actor, np.random.default_rng(seed), not greedy) for greedy in (True, False)}
+        self._actor = actor
+        self._team_mean = TeamMean(actor.groups)
+        self._players = {
+            greedy: Player(Playing(actor, np.random.default_rng(seed), not greedy), is_told_of_everyone=False)
+            for greedy in (True, False)
+        }
         self.reset()
 
     def reset(self) -> None:
         """Empty the histories and the memory."""
-        self._decision = self._step.start(1)
-        self._negotiated: tuple[ActorInput, State, Noise] | None = None
+        self._carry = self._players[True].step.start(1)
+        self._latest: Record | None = None
 
     def act(
         self,
@@ -45,64 +48,61 @@ class Policy:
         *,
         infos: Mapping[Any, Mapping] | None = None,
         agents: Iterable[Any] | None = None,
+        left: Iterable[Any] = (),
         deterministic: bool | None = None,
     ) -> dict[Any, Any]:
         """An action for each agent in `observations`, or for each of `agents`.
 
         `rewards` are those that came with these observations. `infos` carries masks and positions. Where
         agents leave mid-episode, pass `agents=env.agents`: PettingZoo still reports one that has just left.
-        In a game with turns, those who are observed and are not among `agents` wait, and take part in the exchange.
+        In a game with turns, those who are observed and are not among `agents` wait, and take part in the exchange,
+        unless they are among those that have just `left`.
         It plays greedily or samples as its run was scored, unless `deterministic` says which.
         """
         greedy = self.deterministic if deterministic is None else bool(deterministic)
-        spec = self._actor.spec
-        acting = self._acting(observations, agents)
-        if acting and all(str(agent) in self._actor.unlearned for agent in acting) and not spec.has_turns:
-            raise UsageError(f"An opponent played {acting[0]} in training, so this run has no policy for it.")
+        spec, unlearned = self._actor.spec, self._actor.unlearned
+        left = {spec.agents[spec.index(agent)] for agent in left}
+        told_of = [agent for agent in self._agents_in(observations) if str(agent) not in left]
+        acting = told_of if agents is None else list(agents)
         if not acting:
             return {}
-        waiting = [key for key in self._acting(observations, None) if key not in acting] if spec.has_turns else []
+        if all(str(agent) in unlearned for agent in acting) and not spec.has_turns:
+            raise UsageError(f"An opponent played {acting[0]} in training, so this run has no policy for it.")
+        waiting = [agent for agent in told_of if agent not in acting] if spec.has_turns else []
         seen = observed(spec, acting, observations, infos, "act(..., infos=infos), with each in infos[agent]", waiting)
-        acting = [agent for agent in acting if seen.alive[0, spec.index(agent)]]
-        acting = [agent for agent in acting if str(agent) not in self._actor.unlearned]
-        seen.alive[0, list(map(spec.index, self._actor.unlearned))] = False
-        if spec.has_turns:
-            seen.waiting |= self._decision.acted.numpy() & ~seen.alive
-        newcomers = np.zeros_like(seen.alive)
-        newcomers[0, [spec.index(agent) for agent in acting if is_newcomer((infos or {}).get(agent))]] = True
+        seen.alive[0, list(map(spec.index, unlearned))] = False
+        seen.waiting &= seen.alive
+        left.update(str(agent) for agent in acting + waiting if is_newcomer((infos or {}).get(agent)))
+        departed = np.array([[agent in left for agent in self.agents]])
 
-        def choose(inputs: ActorInput, state: State) -> tuple[Tensor, State]:
-            choice = self._ways[greedy].choose(inputs, state)
-            self._negotiated = inputs, state, choice.noise
-            return choice.samples, choice.state
-
-        paid = self._rewards(seen.acts & ~newcomers, rewards)
-        self._decision = self._step(
-            self._decision, seen.to("cpu"), paid, choose, torch.from_numpy(newcomers) if newcomers.any() else None
-        )
-        flat = spec.layout.to_flat(self._decision.actions.numpy())[0]
-        return {agent: to_native(spec.action_spaces[spec.index(agent)], flat[spec.index(agent)]) for agent in acting}
+        percept = Percept(seen, self._rewards(seen.acts & ~departed, rewards), departed)
+        carry, actions, record = self._players[greedy](self._carry, percept)
+        require_finite(record)
+        self._carry = carry
+        if record.is_new:
+            self._latest = record
+        flat = spec.layout.to_flat(actions.numpy())[0]
+        seats = {agent: spec.index(agent) for agent in acting}
+        return {agent: to_native(spec.action_spaces[i], flat[i]) for agent, i in seats.items() if seen.alive[0, i]}
 
     def trace(self) -> dict[str, dict[str, list]]:
         """How the latest action was negotiated, as JSON data: see docs/negotiation.md."""
-        if self._negotiated is None:
+        if self._latest is None:
             raise UsageError("There is nothing to trace until act() has been called in this episode.")
-        return trace(self._actor, *self._negotiated)
+        return trace(self._actor, self._latest.inputs, self._latest.state, self._latest.noise)
 
-    def _acting(self, observations: Mapping, agents: Iterable[Any] | None) -> list[Any]:
+    def _agents_in(self, observations: Mapping) -> list[Any]:
         if isinstance(observations, Mapping):
-            if agents is not None:
-                return list(agents)
-            acting = [key for key in observations if str(key) in self.agents]  # other keys can come with a reset
-            if acting or not observations:
-                return acting
+            agents = [key for key in observations if str(key) in self.agents]  # other keys can come with a reset
+            if agents or not observations:
+                return agents
         raise UsageError(f"act() takes a dict of observations, keyed by agent: {', '.join(self.agents)}.")
 
-    def _rewards(self, staying: np.ndarray, rewards: Mapping | None) -> Tensor:
+    def _rewards(self, staying: np.ndarray, rewards: Mapping | None) -> np.ndarray:
         """[1, agent]"""
-        config, acted = self._actor.config, self._decision.acted.numpy()
+        config, acted = self._actor.config, self._carry.present.numpy()
         if not (config.history and config.history_rewards):
-            return torch.zeros(acted.shape)
+            return np.zeros(acted.shape, np.float32)
         by_name = {str(agent): reward for agent, reward in rewards.items()} if isinstance(rewards, Mapping) else {}
         known = np.array([[agent in by_name for agent in self.agents]]) & acted
         if (missing := acted & staying & ~known).any():
@@ -114,10 +114,10 @@ class Policy:
         values = np.where(known, [[float(by_name.get(agent) or 0) for agent in self.agents]], 0)
         if not np.isfinite(values).all():
             raise UsageError(f"The reward of {self.agents[np.isfinite(values).argmin()]} is a NaN or an infinity.")
-        paid, given = torch.tensor(values, dtype=torch.float32), torch.from_numpy(known)
-        if config.reward_sharing and not self._decision.held.any():
+        paid = values.astype(np.float32)
+        if config.reward_sharing and (acted & ~known).any():
             # An agent that has left without a word of its reward must not move its team's mean.
-            paid = paid.where(given, self._step.team_mean(paid, given))
+            paid = np.where(known, paid, self._team_mean(torch.from_numpy(paid), torch.from_numpy(known)).numpy())
         return paid
 
 
@@ -149,6 +149,7 @@ def load_policy(
     protocol: Code | None = None,
     proposer: Code | None = None,
     reviser: Code | None = None,
+    mechanism: Code | None = None,
     rounds: int | None = None,
     topology: Code | Mapping[str, Sequence[str]] | None = None,
     drop_rate: float | None = None,
@@ -160,8 +161,9 @@ def load_policy(
 ) -> Policy:
     """The policy in a run folder: unless a checkpoint is named, its "best", or its "latest" if rivals learned.
 
-    Opening a run never runs code from it, so pass again any `encoder`, `protocol`, `proposer` or `reviser` that it
-    trained with. `agents` names another team to act for, and the settings from `rounds` on change how it talks.
+    Opening a run never runs code from it, so pass again any `encoder`, `protocol`, `proposer`, `reviser` or
+    `mechanism` that it trained with.
+    `agents` names another team to act for, and the settings from `rounds` on change how it talks.
     `seed` drives lost offers, noise, and actions that are not deterministic.
     """
     given = {name: value for name, value in locals().items() if name not in ("run", "seed", "agents")}

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from marl.batches import Array, Batch, in_numpy, library_of
+from marl.batches import Array, Batch, as_type, in_numpy, library_of
 from marl.envs.spec import EnvSpec, Observation, reading_of
 from marl.envs.streams import Streams
 from marl.envs.walker_metrics import WalkerMetrics
@@ -175,21 +175,30 @@ class BatchedEnv(ABC):
     def advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         """Step `copies` with flat actions [copy, agent, action]. A copy that ends waits for `begin`."""
         timestep = self._advance(copies, actions)
-        acted, lengths = self._alive.take(copies, 0), self._lengths.take(copies) + 1
-        self._lengths[copies] = lengths
-        if timestep.ended is None:
-            timestep.ended = ~timestep.observation.alive.any(1)
-        if self._episode_limit is not None and np.count_nonzero(too_long := lengths >= self._episode_limit):
-            timestep.truncated[too_long] = timestep.ended[too_long] = True
-            timestep.observation.alive[too_long] = False
-        if not self.spec.has_turns and (timestep.rewards.shape != acted.shape or np.count_nonzero(acted) < acted.size):
-            timestep.rewards = np.where(acted, timestep.rewards, 0)
-        timestep.rewards = timestep.rewards.astype(np.float32, copy=False)
-        timestep.terminated = timestep.terminated & acted
-        timestep.truncated = (timestep.truncated & acted) > timestep.terminated
+        self._lengths[copies] += 1
+        self.settle(timestep, self._alive.take(copies, 0), self._lengths.take(copies))
         self._alive[copies], self._waiting[copies] = timestep.observation.alive, timestep.observation.waiting
         self._require_finite(copies, timestep.observation, reward=timestep.rewards)
         return timestep
+
+    def settle(self, timestep: TimeStep, present: Array, lengths: Array) -> None:
+        """Apply the rules that hold in every environment, in numpy or in torch: who is paid, and how episodes end.
+
+        `present` [copy, agent] were there before the step, and `lengths` [copy] count it.
+        """
+        seen = timestep.observation
+        if timestep.ended is None:
+            timestep.ended = ~seen.alive.any(1)
+        if self._episode_limit is not None:
+            too_long = lengths >= self._episode_limit
+            timestep.ended = timestep.ended | too_long
+            timestep.truncated = timestep.truncated | too_long[:, None]
+            seen.alive = seen.alive & ~too_long[:, None]
+        if not self.spec.has_turns:  # with turns, an agent can be paid before its first
+            timestep.rewards = self.xp.where(present, timestep.rewards, 0)
+        timestep.rewards = as_type(timestep.rewards, "float32")
+        timestep.terminated = timestep.terminated & present
+        timestep.truncated = timestep.truncated & present & ~timestep.terminated
 
     def reset(self) -> Step:
         """Start a new episode in every copy."""

@@ -111,16 +111,10 @@ class DeviceEnv:
         return seen
 
     def _advance(self, actions: Tensor) -> TimeStep:
-        new, acted = self._env._advance(EVERY_COPY, actions), self.state["alive"]
-        seen, lengths = new.observation, self.state["lengths"].add_(1)
-        ended, truncated = ~seen.alive.any(1) if new.ended is None else new.ended, new.truncated
-        if (limit := self._env._episode_limit) is not None:
-            too_long = (lengths >= limit)[:, None]
-            ended, truncated, seen.alive = ended | too_long[:, 0], truncated | too_long, seen.alive & ~too_long
-        rewards = new.rewards if self.spec.has_turns else torch.where(acted, new.rewards, 0)
-        terminated, truncated = new.terminated & acted, truncated & acted & ~new.terminated
-        acted.copy_(seen.alive)
-        return TimeStep(seen, rewards.float(), terminated, truncated, ended)
+        timestep = self._env._advance(EVERY_COPY, actions)
+        self._env.settle(timestep, self.state["alive"], self.state["lengths"].add_(1))
+        self.state["alive"].copy_(timestep.observation.alive)
+        return timestep
 
 
 def require_agreement(make: Callable[[int], BatchedEnv], device: torch.device) -> None:

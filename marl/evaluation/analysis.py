@@ -20,9 +20,10 @@ from marl.envs.registry import build, is_batched
 from marl.errors import UsageError
 from marl.evaluation.inspection import Stage
 from marl.nn import Actor
+from marl.policy.negotiation.sending import were_sent
 from marl.rollout.collector import CollectRequest
+from marl.rollout.host import EpisodeStatistics
 from marl.rollout.rollout import Episodes, Trajectory
-from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.folder import existing, write_text
 from marl.runs.opponents import scored_seats
 from marl.runs.statistics import mean_interval
@@ -65,10 +66,10 @@ class _Analysis:
         self._intact = self._play(self._actor)
         spec, layout = self._actor.spec, self._actor.spec.observation_layout
         most = min(MOST_STEPS, MOST_DECISIONS // len(spec.agents), MOST_BYTES // (len(spec.agents) * layout.nbytes + 1))
-        self._steps = self._record(max(1, min(most, int(self._intact.lengths.sum())))).to("cpu")
+        self._steps = self._record(max(1, min(most, int(self._intact.lengths.sum()))))
         self._output = self._actor(self._steps.inputs, self._steps.state, self._steps.noise)[0]
-        alive, thresholds = self._steps.inputs.alive[..., None], self._steps.noise.thresholds
-        self._sent = alive.expand(-1, -1, self._actor.config.rounds) if thresholds is None else alive & (thresholds < 0)
+        alive = self._steps.inputs.alive[..., None]
+        self._sent = alive & were_sent(self._steps.noise)
         self._spare = [self._spare_offers(turn) for turn in range(self._actor.config.rounds)]
         leaves = self._steps.inputs.numpy().leaves
         self._observations = leaves[0] if layout.pictures else layout.flat(leaves)
@@ -155,7 +156,7 @@ class _Analysis:
         seed, limit = int(self._rng.integers(2**31)), config.episode_limit
         options = BatchOptions.like(actor.spec, copies=copies, seed=seed, episode_limit=limit, state=False)
         with seeded_globals(seed), build(source, kwargs, options) as env:
-            collector = self._plan.collector(env, EpisodeStatistics(env, actor, Filming()), actor, seed)
+            collector = self._plan.collector(EpisodeStatistics(env, actor, Filming()), actor, seed)
             return collector.collect(CollectRequest(steps, whole_episodes=False)).trajectory
 
     def _spare_offers(self, turn: int) -> Tensor:

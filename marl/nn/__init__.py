@@ -4,6 +4,7 @@ from marl.nn.critics import Critic
 from marl.nn.negotiation import Negotiation
 from marl.policy.actor import Actor
 from marl.policy.inputs import ActorInput
+from marl.policy.mechanisms import Mechanism
 from marl.policy.negotiation.exchange import ActorOutput, Noise
 
-__all__ = ["Actor", "ActorInput", "ActorOutput", "Critic", "Negotiation", "Noise"]
+__all__ = ["Actor", "ActorInput", "ActorOutput", "Critic", "Mechanism", "Negotiation", "Noise"]

@@ -65,28 +65,28 @@ def _network(actor: Actor, config: LearnerConfig, inputs: int, outputs: int, jud
 
 
 class LocalHead(nn.Module):
-    """Sees its own agent's action, and the codes of those who can influence it: all within R hops."""
+    """Sees its own agent's action, and the embeddings of those who can influence it: all within R hops."""
 
-    def __init__(self, actor: Actor, config: LearnerConfig, codes: int, judges_actions: bool) -> None:
+    def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
         self.topology, self.rounds = actor.network.exchange.topology, actor.config.rounds
         table = _within_reach(self.topology, self.rounds)
         self.reach = Fixed(table) if any(table) else None
-        inputs = (1 + len(table[0])) * codes + judges_actions * actor.spec.layout.width
+        inputs = (1 + len(table[0])) * embeddings + judges_actions * actor.spec.layout.width
         self.network = _network(actor, config, inputs, 1, judges_actions)
 
-    def forward(self, codes: Tensor, features: Features, actions: Tensor | None) -> Tensor:
-        parts = [codes] if actions is None else [codes, actions]
+    def forward(self, embeddings: Tensor, features: Features, actions: Tensor | None) -> Tensor:
+        parts = [embeddings] if actions is None else [embeddings, actions]
         if self.reach is not None:
             others = self.reach(features.alive, features.positions)
             seen = others.audible
             if isinstance(self.topology, Nearest):
                 seen = self._reached(features).gather(2, others.index.expand_as(seen))
-            parts.append((others.gather(codes) * seen[..., None].float()).flatten(2))
+            parts.append((others.gather(embeddings) * seen[..., None].float()).flatten(2))
         return self.network(torch.cat(parts, -1)).squeeze(-1)
 
-    def of_new_actions(self, codes: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
-        return self(codes, features, new)
+    def of_new_actions(self, embeddings: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
+        return self(embeddings, features, new)
 
     def _reached(self, features: Features) -> Tensor:
         """[row, agent, other] bool, on this step's graph."""
@@ -119,28 +119,28 @@ class CentralHead(nn.Module):
     group_of: Tensor
     owns: Tensor  # [group, agent] bool: the agent is on the group's team
 
-    def __init__(self, actor: Actor, config: LearnerConfig, codes: int, judges_actions: bool) -> None:
+    def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
         groups, spec = actor.groups, actor.spec
-        inputs = len(spec.agents) * (codes + judges_actions * spec.layout.width) + spec.state_size
+        inputs = len(spec.agents) * (embeddings + judges_actions * spec.layout.width) + spec.state_size
         self.network = _network(actor, config, inputs, len(spec.agents), judges_actions)
         self._has_rivals = len(groups.teams) > 1
         self.register_buffer("group_of", torch.as_tensor(groups.group_of), persistent=False)
         self.register_buffer("owns", torch.as_tensor(groups.team_of_group[:, None] == groups.team_of), persistent=False)
 
-    def forward(self, codes: Tensor, features: Features, actions: Tensor | None) -> Tensor:
-        return self._values(codes, features, None if actions is None else actions[:, None], self.owns)
+    def forward(self, embeddings: Tensor, features: Features, actions: Tensor | None) -> Tensor:
+        return self._values(embeddings, features, None if actions is None else actions[:, None], self.owns)
 
-    def of_new_actions(self, codes: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
+    def of_new_actions(self, embeddings: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
         is_new = self.owns if team else torch.eye(len(self.group_of), dtype=torch.bool, device=new.device)
-        return self._values(codes, features, new[:, None].where(is_new[..., None], old[:, None]), is_new)
+        return self._values(embeddings, features, new[:, None].where(is_new[..., None], old[:, None]), is_new)
 
-    def _values(self, codes: Tensor, features: Features, actions: Tensor | None, own: Tensor) -> Tensor:
+    def _values(self, embeddings: Tensor, features: Features, actions: Tensor | None, own: Tensor) -> Tensor:
         """`own` is [judge, agent], where a judge is a group or an agent. actions: [row, judge or 1, agent, action]."""
-        codes, judges = codes[:, None], len(own)
-        if self._has_rivals and codes.requires_grad:  # one team's loss must not train another's encoder
-            codes = codes.where(own[..., None], codes.detach())
-        parts = [codes.flatten(2)]
+        embeddings, judges = embeddings[:, None], len(own)
+        if self._has_rivals and embeddings.requires_grad:  # one team's loss must not train another's encoder
+            embeddings = embeddings.where(own[..., None], embeddings.detach())
+        parts = [embeddings.flatten(2)]
         if features.global_state.shape[1]:
             parts.append(features.global_state.asinh()[:, None])  # tames its scale without statistics
         if actions is not None:
@@ -162,23 +162,23 @@ class PooledHead(nn.Module):
 
     members: Tensor  # [team, agent]: 1 for a member
 
-    def __init__(self, actor: Actor, config: LearnerConfig, codes: int, judges_actions: bool) -> None:
+    def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
         groups, spec, hidden = actor.groups, actor.spec, config.critic_hidden
         self.norm = judges_actions
-        self.embed = GroupLinear(groups, codes + judges_actions * spec.layout.width + spec.state_size, hidden)
+        self.embed = GroupLinear(groups, embeddings + judges_actions * spec.layout.width + spec.state_size, hidden)
         self.own, self.pooled = (GroupLinear(groups, hidden, hidden, gain=1.0) for _ in range(2))
         self.last = GroupLinear(groups, hidden, 1, gain=0.1)
         self.register_buffer("members", torch.eye(len(groups.teams))[:, groups.team_of], persistent=False)
 
-    def forward(self, codes: Tensor, features: Features, actions: Tensor | None) -> Tensor:
-        embedded = self._embedded(codes, features, actions)
+    def forward(self, embeddings: Tensor, features: Features, actions: Tensor | None) -> Tensor:
+        embedded = self._embedded(embeddings, features, actions)
         return self._values(embedded, self._for_each_agent(self._weights(features) @ embedded))
 
-    def of_new_actions(self, codes: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
+    def of_new_actions(self, embeddings: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
         if team:
-            return self(codes, features, new)
-        embedded, stale = self._embedded(codes, features, new), self._embedded(codes, features, old)
+            return self(embeddings, features, new)
+        embedded, stale = self._embedded(embeddings, features, new), self._embedded(embeddings, features, old)
         weights = self._weights(features)
         means = self._for_each_agent(weights @ stale) + (embedded - stale) * weights.sum(1)[..., None]
         return self._values(embedded, means)
@@ -192,11 +192,11 @@ class PooledHead(nn.Module):
         """[row, team, unit] to [row, agent, unit]. One team's is left to be broadcast."""
         return means if len(self.members) == 1 else self.members.T @ means
 
-    def _embedded(self, codes: Tensor, features: Features, actions: Tensor | None) -> Tensor:
-        parts = [codes] if actions is None else [codes, actions]
+    def _embedded(self, embeddings: Tensor, features: Features, actions: Tensor | None) -> Tensor:
+        parts = [embeddings] if actions is None else [embeddings, actions]
         if features.global_state.shape[1]:
-            parts.append(features.global_state.asinh()[:, None].expand(-1, codes.shape[1], -1))
-        return activated(self.embed(torch.cat(parts, -1) if len(parts) > 1 else codes), self.norm)
+            parts.append(features.global_state.asinh()[:, None].expand(-1, embeddings.shape[1], -1))
+        return activated(self.embed(torch.cat(parts, -1) if len(parts) > 1 else embeddings), self.norm)
 
     def _values(self, embedded: Tensor, means: Tensor) -> Tensor:
         means = means if self.pooled.groups == 1 else means.expand_as(embedded)
@@ -210,22 +210,22 @@ class SwarmHead(PooledHead):
     """
 
     def __init__(
-        self, actor: Actor, config: LearnerConfig, codes: int, judges_actions: bool, centralised: bool
+        self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool, centralised: bool
     ) -> None:
-        super().__init__(actor, config, codes, judges_actions)
+        super().__init__(actor, config, embeddings, judges_actions)
         self._centralised, is_sparse = centralised, actor.config.topology != "full"
         self._is_alone = not (centralised or actor.config.rounds)  # nobody can influence it
         self.topology = actor.network.exchange.topology if is_sparse else None
         hidden = config.critic_hidden
         self.near = GroupLinear(actor.groups, hidden, hidden, gain=1.0) if centralised and is_sparse else None
 
-    def forward(self, codes: Tensor, features: Features, actions: Tensor | None) -> Tensor:
-        return self.of_new_actions(codes, features, actions, actions, team=True)
+    def forward(self, embeddings: Tensor, features: Features, actions: Tensor | None) -> Tensor:
+        return self.of_new_actions(embeddings, features, actions, actions, team=True)
 
-    def of_new_actions(self, codes: Tensor, features: Features, new: Any, old: Any, team: bool) -> Tensor:
-        own = others = self._embedded(codes, features, new)
+    def of_new_actions(self, embeddings: Tensor, features: Features, new: Any, old: Any, team: bool) -> Tensor:
+        own = others = self._embedded(embeddings, features, new)
         if new is not None and not (self._centralised and team):
-            others = self._embedded(codes, features, old if self._centralised else torch.zeros_like(new))
+            others = self._embedded(embeddings, features, old if self._centralised else torch.zeros_like(new))
         hidden = self.own(own)
         if self._centralised or (self.topology is None and not self._is_alone):
             weights = self._weights(features)

@@ -17,9 +17,10 @@ from marl.policy.distributions import ActionHead
 from marl.policy.encoders import Encoder, Features, Preprocessor
 from marl.policy.groups import AgentGroups, PerGroup, Stacked
 from marl.policy.inputs import ActorInput
+from marl.policy.mechanisms import Choice, Chooser
 from marl.policy.memory import State
 from marl.policy.negotiation.channel import DelayLine
-from marl.policy.negotiation.exchange import ActorOutput, Exchange, Noise
+from marl.policy.negotiation.exchange import ActorOutput, Exchange, Noise, zeros_for
 from marl.policy.normaliser import Normaliser, RewardScale
 
 
@@ -30,35 +31,81 @@ class ActorNetwork(nn.Module):
         super().__init__()
         # Saved optimisers list their moments in the order in which modules are assigned, here and below.
         self.head = ActionHead(spec.layout, config, groups)
-        self.encoder = Encoder(
-            spec, config, groups, features, shares := bool(config.share_observations and config.rounds)
-        )
-        reader, own = None, self.encoder.attention
-        if shares and own is not None:
-            reader = NeighbourAttention(groups, own.steps, own.inputs, config.hidden, self.encoder.size)
-        layout, self._axes = spec.layout, spec.position_size
-        self.exchange = Exchange(
-            groups, config, self.encoder.size, layout.width, layout.width - layout.continuous, reader
-        )
+        shares = bool(config.share_observations and config.rounds)
+        self.encoder = Encoder(spec, config, groups, features, shares)
+        size, layout = self.encoder.size, spec.layout
+        reader = None
+        if shares and (own := self.encoder.attention) is not None:
+            reader = NeighbourAttention(groups, own.steps, own.inputs, config.hidden, size)
+        self.exchange = Exchange(groups, config, size, layout.width, layout.width - layout.continuous, reader)
+        self.chooser = None
+        if config.mechanism is not None:
+            self.chooser = Chooser(config.mechanism, groups, size + layout.width, config.hidden)
+        self._axes = spec.position_size
 
     def initial_state(self, sequences: int) -> State:
         in_flight = self.exchange.initial_state(sequences, self._axes, like=self.head.log_spread)
         return self.encoder.initial_state(sequences) | in_flight
 
+    def is_random(self, deterministic: bool) -> bool:
+        """If not, all noise of one size is the same."""
+        return self.exchange.is_random(deterministic) or not (deterministic or self.chooser is None)
+
+    def draw_noise(self, rows: int, rng: np.random.Generator, deterministic: bool = False) -> Noise:
+        """In numpy."""
+        noise = self.exchange.draw_noise(rows, rng, deterministic)
+        if self.chooser is not None:
+            noise.choices |= self.chooser.draw_noise(rows, None if deterministic else rng)
+        return noise
+
+    def draw_choices(self, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Only the part of the noise that decides the named choices."""
+        own = {} if self.chooser is None else self.chooser.draw_noise(rows, rng)
+        return self.exchange.draw_choices(rows, rng) | own
+
+    def no_noise(self, alive: Tensor) -> Noise:
+        """Deterministic, on a channel that loses nothing."""
+        noise = self.exchange.no_noise(alive)
+        if self.chooser is not None:
+            noise.choices |= zeros_for(self.chooser.draw_noise(1, None), alive)
+        return noise
+
+    def follow(self, progress: float) -> None:
+        """Called before updates, with the share of the budget that is spent."""
+        if self.exchange.gate is not None:
+            self.exchange.gate.follow(progress)
+
     def states_after(self, features: Features, state: State) -> State:
         """The second result of `forward`, with no noise, and with as little as can be of the work of the first."""
         if self.exchange.delay:
-            return self(features, state, self.exchange.no_noise(features.alive))[1]
+            return self(features, state, self.no_noise(features.alive))[1]
         return self.encoder(features, state)[1]
 
     def forward(
         self, features: Features, state: State, noise: Noise, persuading: bool = False
     ) -> tuple[ActorOutput, State]:
-        codes, remembered = self.encoder(features, state)
+        embeddings, remembered = self.encoder(features, state)
         squash = functools.partial(self.head.squash_offer, masks=features.masks)
-        line = DelayLine(state, features.continues) if self.exchange.delay else None
-        output = self.exchange(codes, features.alive, features.positions, noise, squash, line, persuading)
+        line = None
+        if self.exchange.delay:
+            line = DelayLine(state, features.continues & (features.alive | features.waiting))
+        output = self.exchange(embeddings, features.alive, features.positions, noise, squash, line, persuading)
+        output.choices |= self.choose(embeddings, output.commit, features, noise)
         return output, remembered if line is None else remembered | line.state
+
+    def choose(
+        self, embeddings: Tensor, commit: Tensor, seen: Features | ActorInput, noise: Noise
+    ) -> dict[str, Choice]:
+        """The choices that an agent makes once it has negotiated."""
+        if self.chooser is None:
+            return {}
+        return self.chooser(embeddings[..., : self.encoder.size], commit, seen.acts, noise.choices)
+
+    def carry_out(
+        self, choices: dict[str, Choice], actions: Tensor, masks: Tensor, acts: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """What becomes of encoded actions under those choices, and the rewards that they bring, by name."""
+        return (actions, {}) if self.chooser is None else self.chooser.carry_out(choices, actions, masks, acts)
 
 
 class Actor(nn.Module):
@@ -98,18 +145,27 @@ class Actor(nn.Module):
 
     @property
     def is_stateful(self) -> bool:
-        """It carries a memory, pictures' codes or offers in flight, so learning must unroll sequences."""
+        """It carries a memory, pictures' embeddings or offers in flight, so learning must unroll sequences."""
         return self.config.stateful or bool(self.spec.convolved and self.config.history)
 
     def initial_state(self, sequences: int) -> State:
         return self.network.initial_state(sequences)
 
     def draw_noise(self, rows: int, rng: np.random.Generator, deterministic: bool = False) -> Noise:
-        return self.network.exchange.draw_noise(rows, rng, deterministic).to(self.device)
+        return self.network.draw_noise(rows, rng, deterministic).to(self.device)
 
     def forward(self, inputs: ActorInput, state: State, noise: Noise) -> tuple[ActorOutput, State]:
         """The output of each row, and the state after it. `state` is that before each sequence's first."""
         return self.network(self.preprocessor(inputs), state, noise)
+
+    @torch.no_grad()
+    def names_of_rewards(self) -> list[str]:
+        """Those that a step adds to the environment's."""
+        if self.network.chooser is None:
+            return []
+        inputs = ActorInput.blank(self.spec, 1, self.config.history).to(self.device)
+        output, _ = self(inputs, self.initial_state(1), self.network.no_noise(inputs.alive))
+        return list(self.network.carry_out(output.choices, output.commit, inputs.masks, inputs.acts)[1])
 
     def proposals(self, output: ActorOutput, masks: Tensor) -> Tensor:
         """[round + 1, row, agent, action]: each round's proposal, then the committed one."""

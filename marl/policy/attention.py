@@ -67,19 +67,21 @@ class Attention(_Steps):
 class NeighbourAttention(_Steps):
     """One attention over all the steps of all the windows that have arrived."""
 
-    def __init__(self, groups: AgentGroups, steps: int, inputs: int, hidden: int, codes: int) -> None:
+    def __init__(self, groups: AgentGroups, steps: int, inputs: int, hidden: int, embeddings: int) -> None:
         super().__init__(groups, steps, inputs, hidden)
         self.width = steps * (inputs + 1)  # of a window as it is sent
-        self.query = GroupLinear(groups, codes, self.size, gain=0.3)
+        self.query = GroupLinear(groups, embeddings, self.size, gain=0.3)
 
     @staticmethod
     def packed(window: Tensor, filled: Tensor) -> Tensor:
         """A step ends with 1 if it is filled and -1 if not, which even one bit tells apart."""
         return torch.cat([window, 2 * filled[..., None].float() - 1], -1).flatten(2)
 
-    def forward(self, codes: Tensor, heard: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, embeddings: Tensor, heard: Tensor) -> tuple[Tensor, Tensor]:
         """What is read from each of [row, agent, slot, value], and the weights [row, agent, slot, step]."""
         windows, flags = heard.unflatten(-1, (self.steps, -1)).split([self.inputs, 1], -1)
         embedded, shape = self.embedded(windows).flatten(2, 3), windows.shape[2:4]
-        parts, weights = attended(self.query(codes), self.keys(embedded), self.values(embedded), flags.flatten(2) > 0)
+        parts, weights = attended(
+            self.query(embeddings), self.keys(embedded), self.values(embedded), flags.flatten(2) > 0
+        )
         return parts.unflatten(2, shape).sum(3), weights.unflatten(2, shape)

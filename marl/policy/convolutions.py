@@ -1,4 +1,4 @@
-"""A code for each agent's pictures, from networks sized to them."""
+"""An embedding for each agent's pictures, from networks sized to them."""
 
 from typing import Any
 
@@ -64,22 +64,22 @@ class PictureEncoder(PerGroup):
         self._slots = [self._slots[group]]
 
     def forward(self, pictures: tuple[Tensor, ...], statistics: tuple[Tensor, ...], alive: Tensor) -> Tensor:  # type: ignore[override]
-        """[row, agent, code]"""
+        """[row, agent, embedding]"""
         # Off the CPU and in a graph, shapes must not depend on values.
         parts, skips = [], alive.device.type == "cpu" and not torch.compiler.is_exporting()
         for networks, slots, seats in zip(self.members, self._slots, self._agents, strict=True):
             agents = torch.tensor(seats).to(alive.device)
             there = alive[:, agents].flatten()
-            codes = statistics[0].new_zeros(len(there), self._size)
+            embeddings = statistics[0].new_zeros(len(there), self._size)
             picked = there.nonzero()[:, 0] if skips else torch.arange(len(there), device=alive.device)
             frames = picked // len(seats) * alive.shape[1] + agents[picked % len(seats)]
             found = [
                 _in_pieces(net, pictures[i], statistics[i], frames) for net, i in zip(networks, slots, strict=True)
             ]
             if found:
-                code = functional.layer_norm(sum(found[1:], found[0]), (self._size,))
-                codes = codes.index_copy(0, picked, code) if skips else code * there[:, None]
-            parts.append(codes.unflatten(0, (len(alive), len(seats))))
+                embedding = functional.layer_norm(sum(found[1:], found[0]), (self._size,))
+                embeddings = embeddings.index_copy(0, picked, embedding) if skips else embedding * there[:, None]
+            parts.append(embeddings.unflatten(0, (len(alive), len(seats))))
         return parts[0] if len(parts) == 1 else self._joined(parts, alive.shape[1])
 
 

@@ -4,6 +4,7 @@ Throughout, `commit` is [copy, agent, action] and `masks` is [copy, agent, *layo
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Beta
 from torch.nn import functional
 
-from marl.batches import as_tensors
+from marl.batches import Array, Batch, as_type
 from marl.config.settings import PolicyConfig
 from marl.envs.actions import ActionLayout
 from marl.policy.groups import AgentGroups, Stacked
@@ -26,6 +27,15 @@ _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Gauss-Hermite quadrature over a standard Gaussian. It gives a squashed entropy to 0.02, up to a deviation of 1.
 _NODES = (-2.85697, -1.355626, 0.0, 1.355626, 2.85697)
 _NODE_WEIGHTS = (0.01125741, 0.2220759, 8 / 15, 0.2220759, 0.01125741)
+
+
+@dataclass
+class Draws(Batch):
+    """The random numbers of an action. They come from numpy, so that a seed means the same on every device."""
+
+    values: Any  # for the continuous part: [copy, agent, value], or a Beta's normal and uniform numbers
+    follows: Array = None  # [copy, agent, head]: 1 where a choice follows the policy, and 0 where it is uniform
+    gumbel: Array = None  # in the shape of the masks
 
 
 class ActionHead(Stacked):
@@ -85,21 +95,36 @@ class ActionHead(Stacked):
             [torch.addcmul(self._mean(commit), normal, self._spread()), commit[..., normal.shape[-1] :]], -1
         )
 
-    def noisy(self, commit: Tensor, masks: Tensor, noise: Tensor, epsilon: float, rng: np.random.Generator) -> Tensor:
-        """An exploring action: `noise` on continuous values; choices sampled, or with chance `epsilon` uniform."""
-        return self._joined(self._centre(commit) + noise, self._picks(commit, masks, epsilon, rng))
+    def draw(self, copies: int, rng: Any) -> Draws:
+        """For `sample`. `rng` is a numpy generator or, in an ONNX graph, its like."""
+        shape = (copies, *self.in_use.shape)
+        if not self.is_beta:
+            return self.draw_around(copies, rng.standard_normal(shape, np.float32), rng, epsilon=0.0)
+        tries = (2, _GAMMA_TRIES, *shape)
+        values = rng.standard_normal(tries, np.float32), rng.random(tries, np.float32)
+        return self.draw_around(copies, values, rng, epsilon=0.0)
 
-    def sample(self, commit: Tensor, masks: Tensor, rng: Any) -> Tensor:
-        """A draw from the policy's distribution, not yet clipped. `rng` is numpy's, or in a graph its like."""
-        if self.is_beta and commit.is_cpu and not torch.compiler.is_exporting():
-            values = like(commit, 2 * rng.beta(*(each.numpy() for each in self._beta_shapes(self._centre(commit)))) - 1)
-        elif self.is_beta:
-            first, second = (gamma_draws(each, rng) for each in self._beta_shapes(self._centre(commit)))
+    def draw_around(self, copies: int, values: Any, rng: Any, epsilon: float) -> Draws:
+        """With `values` for the continuous part. Each choice is sampled or, with the chance `epsilon`, uniform."""
+        if not self.layout.heads:
+            return Draws(values)
+        rows = (copies, len(self.in_use))
+        follows = rng.random((*rows, self.layout.heads)) >= epsilon
+        gumbel = rng.gumbel(size=(*rows, *self.layout.mask_shape))
+        return Draws(values, as_type(follows, "float32"), as_type(gumbel, "float32"))
+
+    def noisy(self, commit: Tensor, masks: Tensor, draws: Draws) -> Tensor:
+        """An exploring action: the drawn values are added to the greedy ones."""
+        return self._joined(self._centre(commit) + draws.values, self._picks(commit, masks, draws))
+
+    def sample(self, commit: Tensor, masks: Tensor, draws: Draws) -> Tensor:
+        """A draw from the policy's distribution, not yet clipped."""
+        if self.is_beta:
+            first, second = map(gamma_draws, self._beta_shapes(self._centre(commit)), *draws.values)
             values = (first - second) / (first + second)
         else:
-            mean = self._mean(commit)
-            values = torch.addcmul(mean, like(commit, rng.standard_normal(mean.shape, np.float32)), self._spread())
-        return self._joined(values.tanh() if self.is_squashed else values, self._picks(commit, masks, 0.0, rng))
+            values = torch.addcmul(self._mean(commit), draws.values, self._spread())
+        return self._joined(values.tanh() if self.is_squashed else values, self._picks(commit, masks, draws))
 
     def log_prob(self, commit: Tensor, masks: Tensor, samples: Tensor) -> Tensor:
         """[copy, agent]. A squashed Gaussian's leaves out the tanh's slope, which no weight changes."""
@@ -178,12 +203,10 @@ class ActionHead(Stacked):
     def _continuous(self, commit: Tensor) -> Tensor:
         return commit[..., : self.layout.continuous] if self.layout.heads else commit
 
-    def _picks(self, commit: Tensor, masks: Tensor, epsilon: float, rng: np.random.Generator) -> Tensor | None:
+    def _picks(self, commit: Tensor, masks: Tensor, draws: Draws) -> Tensor | None:
         if not self.layout.heads:
             return None
-        follows = like(commit, rng.random((*masks.shape[:-2], self.layout.heads)) >= epsilon)
-        follows = self.layout.for_each_choice(follows)
-        scores = self.layout.one_hots(commit) * follows + like(commit, rng.gumbel(size=masks.shape))
+        scores = self.layout.one_hots(commit) * self.layout.for_each_choice(draws.follows) + draws.gumbel
         return self._highest(scores.masked_fill(~masks, IMPOSSIBLE), masks)
 
     def _logits(self, commit: Tensor, masks: Tensor) -> Tensor:
@@ -202,18 +225,9 @@ class ActionHead(Stacked):
         return continuous if choices is None else torch.cat([continuous, choices.flatten(-2)], -1)
 
 
-def like(tensor: Tensor, array: np.ndarray | Tensor) -> Tensor:
-    """Random numbers come from numpy, so that a seed means the same on every device."""
-    if isinstance(array, Tensor):
-        return array.float()
-    values = torch.from_numpy(array.astype(np.float32, copy=False))
-    return values if tensor.is_cpu else as_tensors(values, tensor.device)
-
-
-def gamma_draws(shapes: Tensor, rng: np.random.Generator) -> Tensor:
-    """For shapes of 1 or more, with nothing read back: Marsaglia and Tsang (2000), with a fixed number of tries."""
-    size, middle = (_GAMMA_TRIES, *shapes.shape), shapes - 1 / 3
-    normal, uniform = like(shapes, rng.standard_normal(size, np.float32)), like(shapes, rng.random(size, np.float32))
+def gamma_draws(shapes: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
+    """Marsaglia and Tsang (2000), for shapes of 1 or more. Both kinds of random numbers are [try, *shapes.shape]."""
+    middle = shapes - 1 / 3
     cubes = (1 + normal / (9 * middle).sqrt()) ** 3
     accepted = uniform.log() < normal.square() / 2 + middle * (1 - cubes + cubes.log())  # never, with a NaN
     return middle * cubes.where(accepted, 1).gather(0, accepted.byte().argmax(0, keepdim=True))[0]

@@ -1,4 +1,4 @@
-"""From an actor's input to a row of codes for each agent.
+"""From an actor's input to a row of embeddings for each agent.
 
 What needs no weights is done once, by the `Preprocessor`, for the actor, its critics and their targets alike.
 Each of those then has an `Encoder` of its own.
@@ -114,7 +114,7 @@ def _step_size(spec: EnvSpec, config: PolicyConfig) -> int:
 
 
 class Encoder(nn.Module):
-    """The features' vector, then the code of each frame, then what it remembers. By default it has no weights.
+    """The features' vector, then the embedding of each frame, then what it remembers. By default it has no weights.
 
     Under attention, what that reads takes the place of the past in both.
     """
@@ -124,17 +124,20 @@ class Encoder(nn.Module):
     def __init__(
         self, spec: EnvSpec, config: PolicyConfig, groups: AgentGroups, features: int, shares: bool = False
     ) -> None:
-        """If it `shares` a window, that follows its `size` codes."""
+        """If it `shares` a window, that follows its `size` embeddings."""
         super().__init__()
         layout, self._agents, self._depth = spec.observation_layout, len(spec.agents), config.history
         self.frames = OwnEncoder(spec, config, groups) if layout.typed else None
         self.pictures = PictureEncoder(spec, groups, config.hidden) if layout.pictures else None
-        self._code, step = config.hidden * bool(layout.typed or layout.pictures), _step_size(spec, config)
-        self.size, self.attention, self._shares = features + (1 + self._depth) * self._code, None, False
+        self._frame_size, step = config.hidden * bool(layout.typed or layout.pictures), _step_size(spec, config)
+        self.size, self.attention, self._shares = features + (1 + self._depth) * self._frame_size, None, False
         if config.memory == "attention":
             self._parts = [layout.vector_size, self._depth * step, features - layout.vector_size - self._depth * step]
-            self.attention, self._shares = Attention(groups, 1 + self._depth, step + self._code, config.hidden), shares
-            self.size += self.attention.size - self._depth * (step + self._code)
+            self.attention, self._shares = (
+                Attention(groups, 1 + self._depth, step + self._frame_size, config.hidden),
+                shares,
+            )
+            self.size += self.attention.size - self._depth * (step + self._frame_size)
         self.memory = GRU(groups, self.size, config.hidden) if config.recurrent else None
         self.size += config.hidden * config.recurrent
         self.register_buffer("zero", torch.zeros(()), persistent=False)  # it follows the device
@@ -143,24 +146,26 @@ class Encoder(nn.Module):
         self._agents = 1
 
     def initial_state(self, sequences: int) -> State:
-        shapes: dict = {"codes": (self._depth, self._code)} if self.pictures is not None and self._depth else {}
+        shapes: dict = (
+            {"pictures": (self._depth, self._frame_size)} if self.pictures is not None and self._depth else {}
+        )
         shapes |= {} if self.memory is None else {"hidden": (self.memory.size,)}
         return {name: self.zero.new_zeros(sequences, self._agents, *each) for name, each in shapes.items()}
 
     def forward(self, features: Features, state: State) -> tuple[Tensor, State]:
-        """[row, agent, code], all zeros for an absent agent; and the state after each row."""
-        codes, (frames, after) = features.vector, self._frames(features, state)
+        """[row, agent, embedding], all zeros for an absent agent; and the state after each row."""
+        embeddings, (frames, after) = features.vector, self._frames(features, state)
         if self.attention is not None:
             now, *window = self._window(features, frames)
-            codes = torch.cat([now, self.attention(*window)[0]], -1)
+            embeddings = torch.cat([now, self.attention(*window)[0]], -1)
             if self._shares:
-                codes = torch.cat([codes, NeighbourAttention.packed(*window)], -1)
+                embeddings = torch.cat([embeddings, NeighbourAttention.packed(*window)], -1)
         elif frames is not None:
-            codes = torch.cat([codes, frames.flatten(2)], -1)
+            embeddings = torch.cat([embeddings, frames.flatten(2)], -1)
         if self.memory is None:
-            return codes, after
-        hidden = self.memory(codes, features.continues, state["hidden"], features.waiting)
-        return torch.cat([codes, hidden * features.alive[..., None].float()], -1), after | {"hidden": hidden}
+            return embeddings, after
+        hidden = self.memory(embeddings, features.continues, state["hidden"], features.waiting)
+        return torch.cat([embeddings, hidden * features.alive[..., None].float()], -1), after | {"hidden": hidden}
 
     def attention_weights(self, features: Features, state: State) -> Tensor:
         """[row, agent, step], from now backwards."""
@@ -168,14 +173,14 @@ class Encoder(nn.Module):
         return self.attention(*self._window(features, self._frames(features, state)[0])[1:])[1]
 
     def _frames(self, features: Features, state: State) -> tuple[Tensor | None, State]:
-        """The code of each, [row, agent, frame, code]. A picture is encoded once, and its code is then remembered."""
+        """[row, agent, frame, embedding]. A picture is encoded once, and its embedding is then remembered."""
         if self.pictures is None:
             return None if self.frames is None else self.frames(*features.frames, features.filled), {}
-        codes = self.pictures(features.pictures, features.statistics, features.alive)[:, :, None]
+        embeddings = self.pictures(features.pictures, features.statistics, features.alive)[:, :, None]
         if not self._depth:
-            return codes, {}
-        before, after = recalled(codes, state["codes"], features.acts)
-        return torch.cat([codes, before], 2) * features.filled[..., None].float(), {"codes": after}
+            return embeddings, {}
+        before, after = recalled(embeddings, state["pictures"], features.acts)
+        return torch.cat([embeddings, before], 2) * features.filled[..., None].float(), {"pictures": after}
 
     def _window(self, features: Features, frames: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """What is known of now alone; every step, [row, agent, step, input]; and which of those are filled."""
@@ -209,12 +214,12 @@ class OwnEncoder(PerGroup):
         # A real frame stands in for each empty one. Zeros could give a NaN, which no mask keeps from the gradient.
         frames = torch.arange(len(filled), device=filled.device).where(filled, filled.float().argmax())
         leaves = (inputs[slot].flatten(0, 2)[frames] for slot in self._slots[group])
-        codes = self._checked(
+        embeddings = self._checked(
             self.members[group](_nested(self._spaces[group], leaves)), len(filled), outputs=self.outputs
         )
-        if codes.requires_grad and not torch.compiler.is_exporting() and not filled.any():
-            codes = codes.detach()
-        return codes.where(filled[:, None], 0).unflatten(0, batch)
+        if embeddings.requires_grad and not torch.compiler.is_exporting() and not filled.any():
+            embeddings = embeddings.detach()
+        return embeddings.where(filled[:, None], 0).unflatten(0, batch)
 
 
 def _nested(space: spaces.Space, leaves: Iterator[Tensor]) -> Any:

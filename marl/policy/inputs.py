@@ -57,13 +57,3 @@ class ActorInput(Observation):
         """
         history = replace(self.history, filled=self.history.filled & (filled | ~truncated[..., None]))
         return replace(self, history=history, continues=self.continues & (continues | ~truncated))
-
-    def without_past(self, newcomers: Array) -> "ActorInput":
-        """`newcomers` [copy, agent] have taken the names of agents that have just left."""
-        history = replace(self.history, filled=self.history.filled & ~newcomers[..., None])
-        return replace(self, history=history, continues=self.continues & ~newcomers)
-
-    def restarted(self, seen: Observation, ended: Array) -> "ActorInput":
-        """With a new episode in the copies that have `ended`."""
-        continues = self.continues & ~ended[:, None]
-        return self.of(seen, replace(self.history, filled=self.history.filled & continues[..., None]), continues)

@@ -40,9 +40,9 @@ class GRU(nn.Module):
         return torch.cat(after) if len(after) > 1 else hidden
 
 
-def recalled(codes: Tensor, earlier: Tensor, acts: Tensor) -> tuple[Tensor, Tensor]:
-    """The `codes` [row, agent, 1, code] of an agent's last turns, newest first: before each row, and after it."""
+def recalled(embeddings: Tensor, earlier: Tensor, acts: Tensor) -> tuple[Tensor, Tensor]:
+    """The `embeddings` [row, agent, 1, value] of an agent's last turns, newest first: before each row, and after."""
     states, sequences = [earlier], len(earlier)
-    for code, moves in zip(codes.split(sequences), acts.split(sequences), strict=True):
-        states.append(torch.cat([code, states[-1][:, :, :-1]], 2).where(moves[..., None, None], states[-1]))
+    for embedding, moves in zip(embeddings.split(sequences), acts.split(sequences), strict=True):
+        states.append(torch.cat([embedding, states[-1][:, :, :-1]], 2).where(moves[..., None, None], states[-1]))
     return torch.cat(states[:-1]), torch.cat(states[1:])

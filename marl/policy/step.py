@@ -1,111 +1,190 @@
-"""An actor in an environment's time: histories, shared rewards and action repeat.
+"""One step of a team: `step(carry, percept, noise) -> (carry, actions, record)`.
 
-Collectors, `Policy` and ONNX all step through this. It is pure, and its shapes are fixed.
+Only this knows about histories, turns, newcomers, shared rewards and action repeat. It is pure, and its shapes are
+fixed, so collectors, `Policy`, `Agent` and ONNX all run the same code.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from marl.batches import Batch, where_rows
+from marl.batches import Array, Batch, where_rows
+from marl.envs.batched import TimeStep
 from marl.envs.spec import Observation
 from marl.policy.actor import Actor
 from marl.policy.groups import TeamMean
 from marl.policy.inputs import ActorInput, History
+from marl.policy.mechanisms import Choice
 from marl.policy.memory import State
+from marl.policy.negotiation.exchange import Noise
 
-# Runs the actor. It returns encoded actions [copy, agent, action], perhaps out of bounds, and the next state.
-Choose: TypeAlias = Callable[[ActorInput, State], tuple[Tensor, State]]
+# From commits, masks and the random numbers that it needs, to encoded actions [copy, agent, action].
+Act: TypeAlias = Callable[[Tensor, Tensor, Any], Tensor]
+
+
+@dataclass
+class Carry(Batch):
+    """All that outlives a step. Before an episode's first it is all zeros."""
+
+    history: History  # its newest entry is the decision in force, with what that has earned so far
+    present: Tensor  # [copy, agent] bool: the agent was there for that decision, if only to wait
+    actions: Tensor  # [copy, agent, action], encoded, as executed; zero for an agent that does not act
+    remaining: Tensor  # [copy, agent]: the environment steps for which those may still be repeated
+    state: State  # the actor's
+
+
+@dataclass
+class Percept(Batch):
+    """What the environment has given since the last step."""
+
+    seen: Observation
+    rewards: Array  # [copy, agent], raw
+    departed: Array  # [copy, agent] bool: whoever had this name is gone. If it is still in use, it is a newcomer's
+    elapsed: int | Array = 1  # environment steps. As many as --action-repeat make the team decide anew
+
+    @classmethod
+    def after(cls, timestep: TimeStep, elapsed: int = 1) -> "Percept":
+        seen = timestep.observation
+        return cls(seen, timestep.rewards, timestep.terminated & seen.alive, elapsed)
+
+
+@dataclass
+class StepNoise(Batch):
+    actor: Noise
+    action: Any  # whatever the step's `act` takes
 
 
 @dataclass
 class Decision(Batch):
-    """The decision in force: all that outlives a step. Before an episode's first step it is all zeros."""
+    """What the agents have negotiated, before it becomes an action."""
 
-    history: History  # what it was made from
-    leaves: tuple[Tensor, ...]  # those that a history holds
-    acted: Tensor  # [copy, agent] bool: the agent was there, if only to wait
-    actions: Tensor  # [copy, agent, action], encoded, as executed; zero for an absent agent
-    earned: Tensor  # [copy, agent]: raw rewards since
-    held: Tensor  # [copy, agent]: environment steps since
-    state: State  # the actor's, after it
-    waited: Tensor | None = None  # [copy, agent] bool, where there are turns
+    commits: Tensor  # [copy, agent, action], unsquashed
+    choices: dict[str, Choice]
+    state: State  # the actor's, afterwards
 
 
-class ActorStep(nn.Module):
-    """`forward` is a whole step. A collector calls its four parts, so that copies can wait for each other between."""
+@dataclass
+class Record(Batch):
+    """All that a learner needs in order to judge a decision, and to make it again."""
 
-    def __init__(self, actor: Actor) -> None:
+    is_new: Tensor  # [copy] bool. Where it is false the last action was repeated, and the rest means nothing
+    inputs: ActorInput
+    state: State  # the actor's, beforehand
+    noise: Noise  # with the choices pinned
+    commits: Tensor  # [copy, agent, action], unsquashed
+    samples: Tensor  # [copy, agent, action], encoded, before any mechanism or clipping
+    choices: dict[str, Choice]  # whatever was sampled beside those
+    rewards: dict[str, Tensor]  # [copy, agent]: what learning adds to the environment's
+
+
+class Step(nn.Module):
+    """`forward` is `inputs`, the negotiation, and `commit`. A lone agent negotiates by radio between those two."""
+
+    def __init__(self, actor: Actor, act: Act, is_told_of_everyone: bool = True) -> None:
+        """In a game with turns, a user may tell only of the agent whose turn it is. The rest then keep their past."""
         super().__init__()
-        self.actor, self.team_mean = actor, TeamMean(actor.groups).to(actor.device)
-        self._layout, self._config = actor.spec.layout, actor.config
-        self._remembered = actor.spec.observation_layout.remembered
-        self.has_turns = actor.spec.has_turns  # without, their work is skipped
-        # As tensors, since torch would convert a number on every call.
-        self._zero, self._one, self._repeat = torch.tensor([0.0, 1, actor.config.action_repeat], device=actor.device)
+        self.actor = actor
+        self._team_mean = TeamMean(actor.groups).to(actor.device)
+        self._act = act
+        self._config = actor.config
+        self._assumes_waiting = actor.spec.has_turns and not is_told_of_everyone
 
-    def start(self, copies: int) -> Decision:
-        blank = ActorInput.blank(self.actor.spec, copies, self._config.history).to(self.actor.device)
-        blank = blank.map(lambda each: each[:, self.actor.seats])
+    def start(self, copies: int) -> Carry:
+        actor = self.actor
+        blank = ActorInput.blank(actor.spec, copies, self._config.history).to(actor.device)
+        blank = blank.map(lambda each: each[:, actor.seats])
         nothing = blank.alive.float()
-        return self.decided(
-            blank, nothing[..., None].expand(-1, -1, self._layout.width), self.actor.initial_state(copies)
+        actions = nothing.new_zeros(*nothing.shape, actor.spec.layout.width)
+        return Carry(blank.history, blank.alive, actions, nothing, actor.initial_state(copies))
+
+    def forward(self, carry: Carry, percept: Percept, noise: StepNoise) -> tuple[Carry, Tensor, Record]:
+        """The actions are encoded, [copy, agent, action]."""
+        if self._assumes_waiting:
+            untold = carry.present & ~percept.seen.alive & ~percept.departed
+            percept = replace(percept, seen=replace(percept.seen, waiting=percept.seen.waiting | untold))
+        inputs = self.inputs(carry, percept)
+        decision = self.negotiate(inputs, carry.state, noise.actor)
+        return self.commit(carry, percept, inputs, decision, noise)
+
+    def inputs(self, carry: Carry, percept: Percept) -> ActorInput:
+        """What the actor decides from. A newcomer has no past."""
+        history = self._paid(carry, percept.rewards)
+        continues = carry.present & ~percept.departed
+        return ActorInput.of(percept.seen, replace(history, filled=history.filled & continues[..., None]), continues)
+
+    def negotiate(self, inputs: ActorInput, state: State, noise: Noise) -> Decision:
+        output, state = self.actor(inputs, state, noise)
+        return Decision(output.commit, output.choices, state)
+
+    def commit(
+        self, carry: Carry, percept: Percept, inputs: ActorInput, decision: Decision, noise: StepNoise
+    ) -> tuple[Carry, Tensor, Record]:
+        acts = inputs.acts
+        samples = self._act(decision.commits, inputs.masks, noise.action)
+        actions, rewards = self.actor.network.carry_out(decision.choices, samples, inputs.masks, acts)
+        actions = actions.clamp(-1, 1).where(acts[..., None], 0)
+
+        present = inputs.alive | inputs.waiting
+        may_repeat = ~inputs.waiting.any(1, keepdim=True)
+        remaining = (self._config.action_repeat * may_repeat.float()).expand(present.shape)
+        after = Carry(self._remembering(inputs, actions, present), present, actions, remaining, decision.state)
+
+        is_new = torch.ones_like(may_repeat[:, 0])
+        if self._config.action_repeat > 1:
+            is_new = ~self.holds(carry, percept)
+            held = replace(carry, history=inputs.history, remaining=carry.remaining - percept.elapsed)
+            after = after.map(lambda new, old: where_rows(is_new, new, old), held)
+
+        pinned = noise.actor.choices | {name: choice.pinned for name, choice in decision.choices.items()}
+        record = Record(
+            is_new=is_new,
+            inputs=inputs,
+            state=carry.state,
+            noise=replace(noise.actor, choices=pinned),
+            commits=decision.commits,
+            samples=samples,
+            choices=decision.choices,
+            rewards=rewards,
         )
+        return after, after.actions, record
 
-    def forward(
-        self, last: Decision, seen: Observation, rewards: Tensor, choose: Choose, newcomers: Tensor | None = None
-    ) -> Decision:
-        """`rewards` came with `seen`. The result's `actions` are those to take."""
-        last = self.paid(last, rewards.where(last.acted, 0))
-        holds = self.holds(last, seen) if newcomers is None else self.holds(last, seen) & ~newcomers.any(1)
-        if not torch.compiler.is_exporting() and holds.all():  # a graph cannot branch, and does the work anyway
-            return last
-        inputs = self.next_input(last, seen)
-        inputs = inputs if newcomers is None else inputs.without_past(newcomers)
-        new = self.decided(inputs, *choose(inputs, last.state))
-        return last.map(lambda old, own: where_rows(holds, old, own), new) if self._config.action_repeat > 1 else new
-
-    def decided(self, inputs: ActorInput, samples: Tensor, state: State) -> Decision:
-        """An agent may wait without being alive: its caller has said nothing of it, and it keeps its past."""
-        acts, there, waited = inputs.alive, inputs.alive, None
-        if self.has_turns:
-            acts, there, waited = inputs.acts, inputs.alive | inputs.waiting, inputs.waiting
-        actions, nothing = samples.clamp(-1, 1).where(acts.unsqueeze(-1), self._zero), samples.new_zeros(acts.shape)
-        return Decision(
-            inputs.history, inputs.leaves[: self._remembered], there, actions, nothing, nothing, state, waited
-        )
-
-    def paid(self, decision: Decision, rewards: Tensor) -> Decision:
-        """After an environment step. An absent agent is paid nothing."""
-        return replace(decision, earned=decision.earned + rewards, held=decision.held + self._one)
-
-    def holds(self, decision: Decision, seen: Observation) -> Tensor:
+    def holds(self, carry: Carry, percept: Percept) -> Tensor:
         """[copy]: the action is repeated. A team decides early when agents come, go or wait, or a mask says no."""
-        over = (decision.held >= self._repeat) | (seen.alive != decision.acted)
-        if decision.waited is not None:
-            over = over | seen.waiting | decision.waited
-        if self._layout.heads:
-            over = over | ((self._layout.one_hots(decision.actions) > 0) & ~seen.masks).flatten(2).any(2)
-        return ~over.any(1)
+        seen, layout = percept.seen, self.actor.spec.layout
+        is_over = (carry.remaining <= percept.elapsed) | (seen.alive != carry.present)
+        is_over = is_over | seen.waiting | percept.departed
+        if layout.heads:
+            is_forbidden = (layout.one_hots(carry.actions) > 0) & ~seen.masks
+            is_over = is_over | is_forbidden.flatten(2).any(2)
+        return ~is_over.any(1)
 
-    def next_input(self, decision: Decision, seen: Observation) -> ActorInput:
-        history, depth = decision.history, self._config.history
-        if depth:
-            rest = (decision.actions, self.shares(decision.earned, decision.acted), decision.acted)
-            entry = History(tuple(leaf.unsqueeze(2) for leaf in decision.leaves), *(each.unsqueeze(2) for each in rest))
-            if depth > 1:
-                older = replace(history, filled=history.filled & entry.filled)
-                entry = entry.map(lambda new, old: torch.cat([new, old[:, :, :-1]], 2), older)
-            if (waited := decision.waited) is not None:
-                rewards = torch.cat([history.rewards[..., :1] + entry.rewards[..., :1], history.rewards[..., 1:]], -1)
-                entry = replace(history, rewards=rewards).map(lambda old, new: where_rows(waited, old, new), entry)
-            history = entry
-        return ActorInput.of(seen, history, decision.acted)
-
-    def shares(self, earned: Tensor, acted: Tensor) -> Tensor:
-        """[copy, agent]. A team's mean is over those of it that were there."""
+    def shares(self, rewards: Tensor, present: Tensor) -> Tensor:
+        """[copy, agent], as --reward-split has it. A team's mean is over those of it that were there."""
         sharing = self._config.reward_sharing
-        return earned.lerp(self.team_mean(earned, acted), sharing) * acted if sharing else earned
+        return rewards.lerp(self._team_mean(rewards, present), sharing) * present if sharing else rewards
+
+    def _paid(self, carry: Carry, rewards: Tensor) -> History:
+        """Whatever an agent is paid goes to its latest turn."""
+        history = carry.history
+        if not self._config.history:
+            return history
+        newest = history.rewards[..., :1] + self.shares(rewards.where(carry.present, 0), carry.present)[..., None]
+        if self._config.history == 1:
+            return replace(history, rewards=newest)
+        return replace(history, rewards=torch.cat([newest, history.rewards[..., 1:]], -1))
+
+    def _remembering(self, inputs: ActorInput, actions: Tensor, present: Tensor) -> History:
+        """The history with this decision as its newest entry, except for those who wait."""
+        past = inputs.history
+        if not self._config.history:
+            return past
+        leaves = inputs.leaves[: len(past.leaves)]
+        history = History(leaves, actions, torch.zeros_like(present, dtype=torch.float32), present)
+        history = history.map(lambda each: each.unsqueeze(2))
+        if self._config.history > 1:
+            older = replace(past, filled=past.filled & history.filled)
+            history = history.map(lambda new, old: torch.cat([new, old[:, :, :-1]], 2), older)
+        return past.map(lambda old, new: where_rows(inputs.waiting, old, new), history)

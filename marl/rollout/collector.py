@@ -1,31 +1,24 @@
-"""The loop that plays a batch of copies. Training, workers and evaluation all use it.
+"""The loop that plays a batch of copies, on the CPU or a GPU. Training, workers and evaluation all use it.
 
 Every decision is made for every copy, on tensors of one shape. A mask says which copies are still playing.
 """
 
-import functools
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from marl.batches import in_numpy
-from marl.envs.batched import BatchedEnv, TimeStep
-from marl.nn import ActorInput
-from marl.policy.step import ActorStep, Decision
-from marl.rollout.bonus import Bonus
-from marl.rollout.exploration import Exploration
-from marl.rollout.host import HostEnv
-from marl.rollout.opposition import Opposition
-from marl.rollout.recorder import Record, Recorder
+from marl.envs.batched import TimeStep
+from marl.envs.spec import EnvSpec, Observation
+from marl.policy.step import Carry, Percept, Record
+from marl.rollout.exploration import Exploration, Player, Uniform
+from marl.rollout.recorder import PACKED_EVERY, Bonus, Recorder
 from marl.rollout.rollout import Episodes, Rollout
-from marl.rollout.statistics import EpisodeStatistics
-from marl.runs.opponents import Opponent, scored_seats
 from marl.state import Stateful
 
 
@@ -47,61 +40,110 @@ class CollectRequest:
         enough = not self.whole_episodes or taken >= self.most_steps or seconds > self.patience
         return seconds > self.seconds or (taken >= self.steps and enough)
 
+    def steps_until_a_change(self, taken: int) -> float:
+        """Until the random steps are over, or else the batch may be."""
+        most = max(self.steps, self.most_steps) if self.whole_episodes else self.steps
+        return (min(most, self.random_steps) if taken < self.random_steps else most) - taken
+
+
+class Arena(Stateful, ABC):
+    """An environment as the collector sees it: tensors with a row for every copy, and `which` [copy] as a mask."""
+
+    env: Any
+    is_remote: bool  # to read anything from it means waiting, so the collector looks only after many decisions
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self.env.spec
+
+    @abstractmethod
+    def begin(self, which: Tensor, seen: Observation) -> Observation:
+        """`seen`, with a new episode in those copies."""
+
+    @abstractmethod
+    def advance(self, which: Tensor, actions: Tensor, so_far: TimeStep) -> TimeStep:
+        """Step those copies with encoded actions, and add their rewards to those `so_far`. The rest stand still."""
+
+    @abstractmethod
+    def finish(self, which: Tensor) -> None:
+        """The episodes of those copies have just ended."""
+
+    @abstractmethod
+    def watch(self, record: Record, playing: Tensor, at_random: bool) -> None:
+        """Called with each decision, before it is carried out."""
+
+    @abstractmethod
+    def take_episodes(self) -> list[Episodes]:
+        """Those that have finished since the last call."""
+
+    @abstractmethod
+    def take_filming_seconds(self) -> float: ...
+
+    def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of tensors that calls `begin`, `advance` and `finish`, in the quickest form that it can take."""
+        return function
+
 
 class Collector(Stateful):
-    saved: tuple[str, ...] = ("env", "exploration", "statistics", "_inputs", "_state")
+    saved = ("arena", "exploration", "_carry", "_percept")
 
-    def __init__(
-        self,
-        env: BatchedEnv,
-        exploration: Exploration,
-        statistics: EpisodeStatistics,
-        first_copy: int = 0,
-        bonus: Bonus | None = None,
-        opponents: Sequence[Opponent] = (),
-    ) -> None:
-        self.env, self.exploration, self.statistics, self._bonus = env, exploration, statistics, bonus
-        actor = exploration.actor
-        self._opposition = None
-        if outside := [opponent for opponent in opponents if not opponent.is_heard]:
-            rng = np.random.default_rng(exploration.rng.integers(2**63))
-            self._opposition = Opposition(env, actor, outside, rng)
-            self.saved, statistics.hidden = (*self.saved, "_opposition"), self._opposition.hidden
-        statistics.scored = scored_seats(actor, opponents)
+    def __init__(self, arena: Arena, exploration: Exploration, first_copy: int = 0, bonus: Bonus | None = None) -> None:
+        actor, copies = exploration.actor, arena.env.copies
+        self.arena = arena
+        self.exploration = exploration
         self.steps_played = 0  # by `play_out`
-        self._host = HostEnv(env, statistics, self._opposition, actor.device)
-        self._step, self._repeat = ActorStep(actor), actor.config.action_repeat
-        self._copies = torch.arange(env.copies, device=actor.device) + first_copy
-        self._everyone = torch.ones_like(self._copies, dtype=torch.bool)
-        self._inputs = ActorInput.blank(env.spec, env.copies, actor.config.history).to(actor.device)
-        self._state = actor.initial_state(env.copies)
-        # Small operations are quicker in inference mode. The user's modules might keep a tensor for training.
-        self._quickly = functools.partial(torch.inference_mode, actor.can_be_captured and self._copies.is_cpu)
-        self._restart(self._everyone)
+        self._bonus = bonus
+        self._player = Player(exploration)
+        self._random_player = Player(Uniform(exploration))
+        self._step = self._player.step
+        self._repeat = actor.config.action_repeat
+        self._follow = arena.captured(self._followed)
+        self._begin = arena.captured(self._begun)
+
+        self._numbers = torch.arange(copies, device=actor.device) + first_copy
+        self._everyone = torch.ones(copies, dtype=torch.bool, device=actor.device)
+        self._carry = self._step.start(copies)
+        nobody = torch.zeros_like(self._carry.present)
+        self._nothing = nobody.float(), nobody, nobody, ~self._everyone  # no rewards, and no endings
+        self._percept = Percept(arena.spec.blank(copies).to(actor.device), nobody.float(), nobody, self._repeat)
+        self.restart()
 
     def collect(self, request: CollectRequest) -> Rollout:
-        playing, taken, start = self._everyone, 0, time.monotonic()
+        start = time.monotonic()
         self.exploration.progress = request.progress
-        recorder = Recorder(self._step, self._copies, self._bonus)
-        episodes = [self.statistics.finish(np.zeros(0, int))]
+        recorder = Recorder(self._step, self._numbers, self._bonus)
+        episodes = [Episodes.blank(0, len(self.arena.spec.agents))]
+        playing = self._everyone
+        wanted = self._numbers.new_full((), request.steps)  # the steps that are still to be taken
+        taken = decisions = 0
         while True:
-            with self._quickly():
-                record, steps = self._decide(playing, at_random=taken < request.random_steps)
-            taken += steps
-            cut_off = request.is_cut_off(taken, time.monotonic() - start)
-            recorder.add(record, self._inputs, cut_off)
-            if len(ended := (in_numpy(record.ended) & in_numpy(playing)).nonzero()[0]):
-                episodes.append(self.statistics.finish(ended))
-                if taken < request.steps or not self.env.lockstep:
-                    self._restart(record.ended)
-                playing = playing & ~record.ended if taken >= request.steps else playing
-            if cut_off or (len(ended) and not playing.any()):
+            for _ in range(self._decisions_before_looking(request, taken, decisions)):
+                playing, wanted = self.play_a_decision(playing, wanted, taken < request.random_steps, recorder)
+                decisions += 1
+            taken = request.steps - int(wanted)
+            episodes += self.arena.take_episodes()
+            if request.is_cut_off(taken, time.monotonic() - start) or not playing.any():
                 break
-        if self.env.lockstep and not playing.all():  # an episode begun any sooner would have run on unseen
-            self._restart(~playing)
-        layout, cut_short = self.env.spec.observation_layout, request.whole_episodes and bool(playing.any())
-        whole, filming = Episodes.concatenate(episodes), self.statistics.camera.take_seconds()
-        return Rollout(*recorder.by_copy(), whole, taken, layout, cut_short, self.env.spec.has_turns, filming)
+        self.restart(~playing)  # only now, since a VectorEnv's episode would have run on unseen
+        return Rollout(
+            *recorder.by_copy(),
+            episodes=Episodes.concatenate(episodes),
+            steps=taken,
+            layout=self.arena.spec.observation_layout,
+            cut_short=request.whole_episodes and bool(playing.any()),
+            has_turns=self.arena.spec.has_turns,
+            filming_seconds=self.arena.take_filming_seconds(),
+        )
+
+    def play_a_decision(
+        self, playing: Tensor, wanted: Tensor, at_random: bool, recorder: Recorder
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the copies that play on, and the steps that are still wanted."""
+        record = self._decide(playing, at_random)
+        outcome, self._percept, playing_on, wanted = self._follow(self._carry, self._percept, playing, wanted)
+        self.exploration.reset(outcome.ended & playing_on)
+        recorder.add(playing, record, self._carry, outcome)
+        return playing_on, wanted
 
     def play_out(self, most_steps: float = math.inf) -> Episodes:
         """Finish the episode in each copy, keeping only the scores. The collector is then spent until `restart`.
@@ -109,72 +151,71 @@ class Collector(Stateful):
         After `most_steps`, it finishes only as far as the first copy that is still playing. To keep all that happen to
         have ended would favour short episodes.
         """
-        playing, kept = self._everyone, self.env.copies
+        playing = kept = self._everyone
         limit = self.steps_played + most_steps
         while playing.any():
-            with self._quickly():
-                record, steps = self._decide(playing, at_random=False)
-                playing = playing & ~record.ended
-                self.steps_played += steps
-                if self.steps_played > limit and playing.any() and not self.env.lockstep:
-                    kept = int(playing.nonzero()[0]) + 1
-                    playing[kept:] = False
-        return self.statistics.finish(self.env.everyone[:kept])
+            self._decide(playing, at_random=False)
+            outcome, steps = self._held(self._carry, self._percept, playing)
+            self._percept = Percept.after(outcome, self._repeat)
+            self.steps_played += int(steps)
+            playing = playing & ~outcome.ended
+            if self.steps_played > limit and playing.any() and not self.arena.env.lockstep:
+                kept = self._numbers <= self._numbers[playing][0]
+                playing = playing & kept
+        self.arena.finish(kept)
+        return Episodes.concatenate(self.arena.take_episodes())
 
-    def restart(self) -> None:
-        self._restart(self._everyone)
+    def restart(self, which: Tensor | None = None) -> None:
+        """Begin a new episode in those copies, or in all."""
+        which = self._everyone if which is None else which
+        self._percept = self._begin(which, self._percept)
+        self.exploration.reset(which)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self._quickly():
-            self._inputs = self._inputs.map(torch.clone)  # they are restored in place, and may share memory
-            super().load_state_dict(state)
+        # They are restored in place, and their parts may share memory.
+        self._carry = self._carry.map(torch.clone)
+        self._percept = self._percept.map(torch.clone)
+        super().load_state_dict(state)
 
-    def _restart(self, which: Tensor) -> None:
-        seen = self._host.reset(self._inputs, which)
-        with self._quickly():
-            self._inputs = self._inputs.restarted(seen, which)
-            self.exploration.reset(which)
+    def _decide(self, playing: Tensor, at_random: bool) -> Record:
+        self._carry, _, record = (self._random_player if at_random else self._player)(self._carry, self._percept)
+        self.arena.watch(record, playing, at_random)
+        return record
 
-    def _decide(self, playing: Tensor, at_random: bool) -> tuple[Record, int]:
-        """One decision in every copy, and the environment steps that those `playing` took."""
-        inputs, state = self._inputs, self._state
-        self._step.has_turns = self._step.has_turns or bool(np.count_nonzero(in_numpy(inputs.waiting)))
-        choice = self.exploration.choose(inputs, state, at_random)
-        self.statistics.listen(inputs, state, choice.noise, playing, at_random)
-        decision = self._step.decided(inputs, choice.samples, choice.state)
-        if playing is not self._everyone:  # a copy that waits is about to start an episode, and must gather no past
-            decision.acted = decision.acted & playing.unsqueeze(1)
-        decision, timestep, steps = self._hold(decision, playing)
-        self._inputs, self._state = self._step.next_input(decision, timestep.observation), decision.state
-        if self.env.reuses_names and np.count_nonzero(in_numpy(timestep.terminated)):
-            self._inputs = self._inputs.without_past(timestep.terminated & self._inputs.alive)
-        record = Record(
-            playing=playing,
-            inputs=inputs,
-            state=state,
-            noise=choice.noise,
-            commits=choice.commits,
-            samples=choice.samples,
-            actions=decision.actions,
-            earned=decision.earned,
-            terminated=timestep.terminated,
-            truncated=timestep.truncated,
-            next_leaves=() if self._bonus is None else self._inputs.leaves,
-            ended=timestep.ended,
-        )
-        return record, steps
+    def _followed(
+        self, carry: Carry, percept: Percept, playing: Tensor, wanted: Tensor
+    ) -> tuple[TimeStep, Percept, Tensor, Tensor]:
+        """Carry a decision out. Returns what it led to, and the next `percept`, `playing` and `wanted`."""
+        outcome, steps = self._held(carry, percept, playing)
+        self.arena.finish(outcome.ended)
+        wanted = wanted - steps
+        restarting = outcome.ended & (wanted > 0)
+        percept = self._begun(restarting, Percept.after(outcome, self._repeat))
+        return outcome, percept, (playing & ~outcome.ended) | restarting, wanted
 
-    def _hold(self, decision: Decision, holding: Tensor) -> tuple[Decision, TimeStep, int]:
-        """Step each copy for as long as its decision holds."""
-        actions = self._host.in_units(decision.actions)
-        timestep, steps = self._host.step(self._inputs, actions, holding)
-        decision = self._step.paid(decision, timestep.rewards)
-        for _ in range(self._repeat - 1):
-            holding = holding & self._step.holds(decision, timestep.observation)
-            if self.env.reuses_names or self._opposition:  # then who is alive does not show every ending
-                holding = holding & ~(timestep.ended | timestep.terminated.any(1))
-            timestep, count = self._host.step(timestep.observation, actions, holding, timestep)
-            if not count:
+    def _held(self, carry: Carry, percept: Percept, playing: Tensor) -> tuple[TimeStep, Tensor]:
+        """Step each copy for as long as its action holds, and count the steps.
+
+        A copy that must decide early waits for the others, so that the policy runs once for all of them.
+        """
+        outcome = self.arena.advance(playing, carry.actions, TimeStep(percept.seen, *self._nothing))
+        holding, steps = playing, playing.sum()
+        for elapsed in range(1, self._repeat):
+            holding = holding & ~outcome.ended & self._step.holds(carry, Percept.after(outcome, elapsed))
+            if not (self.arena.is_remote or holding.any()):
                 break
-            decision, steps = self._step.paid(decision, timestep.rewards), steps + count
-        return decision, timestep, steps
+            outcome = self.arena.advance(holding, carry.actions, outcome)
+            steps = steps + holding.sum()
+        return outcome, steps
+
+    def _begun(self, which: Tensor, percept: Percept) -> Percept:
+        if not (self.arena.is_remote or which.any()):
+            return percept
+        return replace(percept, seen=self.arena.begin(which, percept.seen), departed=percept.departed | which[:, None])
+
+    def _decisions_before_looking(self, request: CollectRequest, taken: int, made: int) -> int:
+        if not self.arena.is_remote:
+            return 1
+        room = min(request.steps_until_a_change(taken) / (len(self._numbers) * self._repeat), PACKED_EVERY)
+        # Nobody knows when the last episode will end. Doubling wastes less than half on copies that only wait.
+        return max(1, math.ceil(min(room, made) if request.whole_episodes else room))

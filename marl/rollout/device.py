@@ -1,7 +1,6 @@
-"""The collector's loop on a GPU. A decision reads nothing back: the host looks only after a run of them."""
+"""A built-in environment on a GPU. A decision reads nothing back: it leaves events for the host to read later."""
 
-import math
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,180 +10,198 @@ from torch import Tensor
 
 from marl.batches import Batch, in_numpy, leaves_of, map_arrays, where_rows
 from marl.capture import capture
-from marl.envs.batched import TimeStep
+from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.device import DeviceEnv
+from marl.envs.spec import Observation
 from marl.errors import RunError
-from marl.nn import ActorInput
-from marl.policy.memory import State
-from marl.policy.step import ActorStep, Decision
-from marl.rollout.bonus import Bonus
-from marl.rollout.collector import Collector, CollectRequest
-from marl.rollout.exploration import NOT_FINITE, Exploration
-from marl.rollout.recorder import PACKED_EVERY, Record, Recorder
-from marl.rollout.rollout import Episodes, Rollout
-from marl.rollout.watcher import Shot, Watcher
+from marl.nn import Actor
+from marl.policy.step import Record
+from marl.rollout.collector import Arena
+from marl.rollout.exploration import NOT_FINITE
+from marl.rollout.rollout import Episodes
 from marl.state import Stateful
+from marl.viz.camera import Camera, Filming
 
 
 @dataclass
-class Outcome(Batch):
-    """What a decision led to, in every copy."""
+class Shot(Batch):
+    """The first copy, as a step or a reset has left it."""
 
-    decision: tuple[Tensor, Tensor]  # its actions, and what they earned
-    endings: tuple[Tensor, Tensor, Tensor]  # terminated, truncated and ended
-    next_inputs: ActorInput  # before any restart
-    episodes: Episodes  # so far
-    shots: list[Shot]  # after each step, and after any restart; none unless it films
+    took_part: Tensor
+    score: Tensor
+    state: dict[str, Tensor]  # each with one row
+
+
+@dataclass
+class Decided(Batch):
+    record: Record
+    at_random: bool
+
+
+@dataclass
+class Stepped(Batch):
+    shot: Shot
+
+
+@dataclass
+class Finished(Batch):
+    which: Tensor
+    episodes: Episodes  # of every copy
+
+
+@dataclass
+class Begun(Batch):
+    which: Tensor
+    shot: Shot | None
 
 
 class Tally(Stateful):
-    """`EpisodeStatistics` in tensors, with the same state."""
+    """It has the state of `EpisodeStatistics`, so that a checkpoint of either fits the other."""
 
     saved = ("running", "started")
 
-    def __init__(self, alive: Tensor) -> None:
-        returns, lengths = (
-            torch.zeros_like(alive, dtype=torch.float64),
-            torch.zeros_like(alive[:, 0], dtype=torch.int64),
-        )
-        self.running: Any = Episodes(returns, torch.zeros_like(alive), lengths, None)  # type: ignore[arg-type]
-        self.started = len(alive)
+    def __init__(self, env: DeviceEnv, device: torch.device) -> None:
+        self.running: Any = replace(Episodes.blank(env.copies, len(env.spec.agents)), clips=None).to(device)  # type: ignore[arg-type]
+        self.started = 0
 
 
-class DeviceCollector(Stateful):
-    """It collects what a `Collector` would, and a checkpoint of either fits the other."""
+class Watcher:
+    """Films the first copy, by showing its states to a twin on the CPU.
 
-    saved = Collector.saved
+    It takes that copy's next episode whenever `filming.every` have begun since the last that it took.
+    """
 
-    def __init__(
-        self, env: DeviceEnv, exploration: Exploration, first_copy: int, bonus: Bonus | None, watcher: Watcher | None
-    ) -> None:
-        self.env, self.exploration, self._bonus, self._watcher = env, exploration, bonus, watcher
-        actor, device = exploration.actor, exploration.actor.device
-        exploration.looks_for_nan = False
-        self._step, self._repeat = ActorStep(actor), actor.config.action_repeat
-        self._copies = torch.arange(env.copies, device=device) + first_copy
-        # A graph reads and writes all of these, so they change only in place.
-        self._inputs = ActorInput.blank(env.spec, env.copies, actor.config.history).to(device)
-        self._state = map_arrays(Tensor.clone, actor.initial_state(env.copies))
-        self.statistics, self._playing = Tally(self._inputs.alive), torch.ones_like(self._copies, dtype=torch.bool)
-        self._taken, self._wanted = (self._copies.new_zeros(()) for _ in range(2))
-        self._finite = self._playing.new_ones(2)  # all that the policy has given, and all that the environment has
-        own = [self._inputs, self._state, self.statistics.running, self._playing, self._taken, self._finite]
-        changes = [each for each in leaves_of([*own, env.state]) if each is not None]
-        self._carry_out = capture(self._follow, device, changes=changes)
-        self._restart(self._inputs, self._playing)
-        exploration.reset(self._playing)
-        if watcher is not None:
-            watcher.begin(self._shots(self._playing)[0], started=0)
+    def __init__(self, twin: BatchedEnv, actor: Actor, filming: Filming) -> None:
+        self.camera = Camera(twin, actor, Filming(1, strip=filming.strip))
+        self._twin = twin
+        self._every = filming.every
+        self._due = 0
 
-    @torch.no_grad()
-    def collect(self, request: CollectRequest) -> Rollout:
-        self.exploration.progress, start = request.progress, time.monotonic()
-        self._playing.fill_(True)
-        self._taken.zero_()
-        self._wanted.fill_(request.steps)
-        recorder, episodes, taken, made = Recorder(self._step, self._copies, self._bonus), [], 0, 0
-        while True:
-            at_random = taken < request.random_steps
-            decisions = [self.decide(at_random) for _ in range(self._decisions_before_looking(request, taken, made))]
-            taken, playing, made = int(self._taken), bool(self._playing.any()), made + len(decisions)
-            self._require_finite()
-            cut_off = request.is_cut_off(taken, time.monotonic() - start)
-            for record, outcome in decisions:
-                recorder.add(record, outcome.next_inputs, cut_off and record is decisions[-1][0])
-            episodes.append(self._finished(decisions, at_random))
-            if cut_off or not playing:
-                break
-        layout, cut_short = self.env.spec.observation_layout, request.whole_episodes and playing
-        filming = 0.0 if self._watcher is None else self._watcher.take_seconds()
-        whole = Episodes.concatenate(episodes)
-        return Rollout(*recorder.by_copy(), whole, taken, layout, cut_short, self.env.spec.has_turns, filming)
+    def begin(self, shot: Shot, started: int) -> None:
+        """`started` episodes began before this one."""
+        if started >= self._due:
+            self._due = started + self._every
+            self._twin.load_state_dict(in_numpy(shot.state))
+            self.camera.start(np.zeros(1, int), 0)
 
-    def decide(self, at_random: bool) -> tuple[Record, Outcome]:
-        inputs, state, playing = map_arrays(Tensor.clone, (self._inputs, self._state, self._playing))
-        choice = self.exploration.choose(inputs, state, at_random)
-        outcome = self._carry_out(choice.commits, choice.samples, choice.state).map(Tensor.clone)
-        (actions, earned), (terminated, truncated, ended) = outcome.decision, outcome.endings
-        self.exploration.reset(ended)
-        acted = choice.noise, choice.commits, choice.samples, actions, earned
-        following = () if self._bonus is None else outcome.next_inputs.leaves
-        return Record(playing, inputs, state, *acted, terminated, truncated, following, ended), outcome
+    def see(self, event: Decided | Stepped) -> None:
+        if not self.camera.rolling:
+            return
+        if isinstance(event, Decided):
+            self.camera.listen(event.record.inputs, event.record.state, event.record.noise, event.at_random)
+        elif (shot := event.shot.numpy()).took_part:
+            self._twin.load_state_dict(shot.state)  # type: ignore[arg-type]
+            self.camera.shoot(0, float(shot.score))
+
+
+class DeviceArena(Arena):
+    saved = ("env", "statistics")
+    is_remote = True
+
+    def __init__(self, env: DeviceEnv, device: torch.device, watcher: Watcher | None) -> None:
+        self.env = env
+        self.statistics = Tally(env, device)
+        self._device = device
+        self._watcher = watcher
+        self._events: list[Any] = []
+        self._finite = torch.ones(2, dtype=torch.bool, device=device)  # all from the policy; all from the environment
+
+    def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def with_events(*arguments: Any) -> tuple[Any, list[Any]]:
+            """A graph does not run Python again, so the events must be among its results."""
+            earlier, self._events = self._events, []
+            try:
+                return function(*arguments), self._events
+            finally:
+                self._events = earlier
+
+        with_events.__qualname__ = function.__qualname__
+        changes = [
+            each for each in leaves_of([self.statistics.running, self._finite, self.env.state]) if each is not None
+        ]
+        graph = capture(with_events, self._device, changes=changes)
+
+        def run(*arguments: Any) -> Any:
+            result, events = map_arrays(Tensor.clone, graph(*arguments))
+            self._events += events
+            return result
+
+        return run
+
+    def begin(self, which: Tensor, seen: Observation) -> Observation:
+        new = self.env.begin(which)
+        self.statistics.running.map(lambda part: part.copy_(where_rows(which, torch.zeros_like(part), part)))
+        self._events.append(Begun(which, None if self._watcher is None else self._shot(which)))
+        return new.map(lambda own, old: where_rows(which, own, old), seen)
+
+    def advance(self, which: Tensor, actions: Tensor, so_far: TimeStep) -> TimeStep:
+        new = self.env.advance(which, self.env.in_units(actions.nan_to_num()))
+        rewards = new.rewards.where(which[:, None], 0)
+        self.statistics.running.count(slice(None), so_far.observation.alive & which[:, None], rewards, which)
+        if self._watcher is not None:
+            self._events.append(Stepped(self._shot(which)))
+        new.rewards = so_far.rewards + rewards
+        new = new.map(lambda own, old: where_rows(which, own, old), so_far)
+        self._finite[1] &= torch.stack([part.isfinite().all() for part in (*new.observation.leaves, rewards)]).all()
+        return new
+
+    def finish(self, which: Tensor) -> None:
+        self._events.append(Finished(which, self.statistics.running.map(Tensor.clone)))
+
+    def watch(self, record: Record, playing: Tensor, at_random: bool) -> None:
+        self._finite[0] &= record.commits.isfinite().all()
+        if self._watcher is not None:
+            self._events.append(Decided(record, at_random))
+
+    def take_episodes(self) -> list[Episodes]:
+        self._require_finite()
+        events, self._events = self._events, []
+        if not (marked := [event.which for event in events if isinstance(event, Finished | Begun)]):
+            return []
+        masks = iter(in_numpy(torch.stack(marked)))  # read all at once, since each reading waits
+        clips: list[Any] = []
+        for event in events:
+            if isinstance(event, Finished):
+                clips += self._films_of(next(masks))
+            elif isinstance(event, Begun):
+                self._note_beginnings(next(masks), event.shot)
+            elif self._watcher is not None:
+                self._watcher.see(event)
+        if not (finished := [event for event in events if isinstance(event, Finished)]):
+            return []
+        ended = Finished.concatenate(finished)
+        episodes = ended.episodes[ended.which.nonzero()[:, 0]].numpy()
+        episodes.clips = np.fromiter(clips, object, len(clips))
+        return [episodes]
+
+    def take_filming_seconds(self) -> float:
+        return 0.0 if self._watcher is None else self._watcher.camera.take_seconds()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.take_episodes()  # between batches there are only beginnings to count
+        return super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._events.clear()
         if self._watcher is not None:
-            self._watcher.drop()  # frames are not saved
+            self._watcher.camera.rolling.clear()  # frames are not saved
 
-    def _decisions_before_looking(self, request: CollectRequest, taken: int, made: int) -> int:
-        """Never past a number of steps at which something must change."""
-        most = max(request.steps, request.most_steps) if request.whole_episodes else request.steps
-        most = min(most, request.random_steps) if taken < request.random_steps else most
-        room = min((most - taken) / (self.env.copies * self._repeat), PACKED_EVERY)
-        # Nobody knows when the last episode will end. Doubling wastes less than half on copies that only wait.
-        return max(1, math.ceil(min(room, made) if request.whole_episodes else room))
-
-    def _follow(self, commits: Tensor, samples: Tensor, state: State) -> Outcome:
-        """All of a decision that comes after choosing."""
-        inputs, playing, shots = self._inputs, self._playing, []
-        decision = self._step.decided(inputs, samples.nan_to_num(), state)
-        decision.acted = decision.acted & playing[:, None]  # a copy that waits must gather no past
-        nobody, actions, holding = torch.zeros_like(inputs.alive), self.env.in_units(decision.actions), playing
-        last = TimeStep(inputs, nobody.float(), nobody, nobody, nobody[:, 0])
-        for repeat in range(self._repeat):
-            if repeat:
-                holding = (
-                    holding & self._step.holds(decision, last.observation) & ~(last.ended | last.terminated.any(1))
-                )
-            decision, last = self._stepped(decision, replace(last, rewards=nobody.float()), actions, holding)
-            shots += self._shots(holding)
-        following = self._step.next_input(decision, last.observation)
-        following = following.without_past(last.terminated & following.alive).map(Tensor.clone)
-        given = [part.isfinite().all() for part in (*following.leaves, decision.earned)]
-        self._finite &= torch.stack([commits.isfinite().all(), torch.stack(given).all()])
-        episodes = self.statistics.running.map(Tensor.clone)
-        map_arrays(Tensor.copy_, self._state, state)
-        self._restart(following, last.ended)
-        playing &= ~last.ended | (self._taken < self._wanted)
-        shots += self._shots(last.ended)
-        endings = last.terminated, last.truncated, last.ended
-        return Outcome((decision.actions, decision.earned), endings, following, episodes, shots)
-
-    def _stepped(self, decision: Decision, last: TimeStep, actions: Tensor, which: Tensor) -> tuple[Decision, TimeStep]:
-        new = self.env.advance(which, actions).map(lambda new, old: where_rows(which, new, old), last)
-        running, acted = self.statistics.running, last.observation.alive & which[:, None]
-        running.returns += new.rewards
-        running.present |= acted | (new.rewards != 0)
-        running.lengths += which
-        self._taken += which.sum()
-        return self._step.paid(decision, new.rewards), new
-
-    def _restart(self, inputs: ActorInput, which: Tensor) -> None:
-        seen = self.env.begin(which).map(lambda new, old: where_rows(which, new, old), inputs)
-        self._inputs.map(Tensor.copy_, inputs.restarted(seen, which))
-        self.statistics.running.map(lambda part: part.copy_(where_rows(which, torch.zeros_like(part), part)))
-
-    def _shots(self, which: Tensor) -> list[Shot]:
-        """One, if it films."""
-        if self._watcher is None:
-            return []
+    def _shot(self, which: Tensor) -> Shot:
         running = self.statistics.running
         score = running.returns[0].sum() / running.present[0].sum().clamp(min=1)
-        return [Shot(which[0], score, {name: part[:1] for name, part in self.env.state.items()}).map(Tensor.clone)]
+        return Shot(which[0], score, {name: part[:1] for name, part in self.env.state.items()}).map(Tensor.clone)
 
-    def _finished(self, decisions: list[tuple[Record, Outcome]], at_random: bool) -> Episodes:
-        ended = torch.stack([record.ended for record, _ in decisions])  # [decision, copy]
-        rows = ended.flatten().nonzero()[:, 0]
-        episodes = in_numpy(Episodes.concatenate([outcome.episodes for _, outcome in decisions])[rows])
-        episodes.clips, first = np.full(len(rows), None), 0
-        for (record, outcome), own in zip(decisions, in_numpy(ended), strict=True):
-            if self._watcher is not None:
-                started = self.statistics.started + first
-                if (film := self._watcher.see(record, outcome.shots, own[0], started, at_random)) is not None:
-                    episodes.clips[first] = film
-            first += int(own.sum())
-        self.statistics.started += len(rows)
-        return episodes
+    def _films_of(self, ended: np.ndarray) -> list[Any]:
+        films: list[Any] = [None] * int(ended.sum())
+        if self._watcher is not None and ended[0]:
+            films[0] = self._watcher.camera.finish(0)
+        return films
+
+    def _note_beginnings(self, begun: np.ndarray, shot: Shot | None) -> None:
+        if self._watcher is not None and shot is not None and begun[0]:
+            self._watcher.begin(shot, self.statistics.started)
+        self.statistics.started += int(begun.sum())
 
     def _require_finite(self) -> None:
         policy, environment = in_numpy(self._finite)

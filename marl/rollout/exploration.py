@@ -1,44 +1,35 @@
-"""Ways to act on a team's commitments. An algorithm brings its own, or takes one of these."""
+"""Ways to act on a team's commitments, and the player that runs the step with one of them."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from marl.batches import as_tensors, map_arrays
 from marl.capture import capture
 from marl.errors import RunError
-from marl.nn import Actor, ActorInput, Noise
-from marl.policy.distributions import like
-from marl.policy.memory import State
+from marl.nn import Actor, Noise
+from marl.policy.distributions import Draws
+from marl.policy.step import Carry, Percept, Record, Step, StepNoise
 from marl.state import Stateful
 
 NOT_FINITE = "The policy proposed a NaN or an infinity. Try a lower --policy-lr."
 
 
-@dataclass(frozen=True)
-class Choice:
-    noise: Noise
-    commits: Tensor  # [copy, agent, action], unsquashed
-    samples: Tensor  # [copy, agent, action], encoded, before clipping
-    state: State  # the actor's, afterwards
-
-
 class Exploration(Stateful, ABC):
     """A subclass writes `act`, takes its random numbers from `rng`, and names what it remembers in `saved`."""
 
-    deterministic = False  # if so, the rounds' rates are not random either
+    deterministic = False  # if so, the rounds' rates and the named choices are not random either
     progress = 0.0  # the share of the run's budget that was spent when this rollout began
-    looks_for_nan = True  # which on a GPU means waiting for it
     saved: tuple[str, ...] = ("rng",)
 
     def __init__(self, actor: Actor, rng: np.random.Generator) -> None:
-        self.actor, self.head, self.rng = actor, actor.head, rng
-        self._exchange = actor.network.exchange
-        self._noise_in_use: Noise | None = None
-        self._forward = capture(self._commit, actor.device, actor.can_be_captured)
+        self.actor = actor
+        self.head = actor.head
+        self.rng = rng
 
     @abstractmethod
     def act(self, commits: Tensor, masks: Tensor) -> Tensor:
@@ -47,58 +38,93 @@ class Exploration(Stateful, ABC):
     def reset(self, copies: Tensor) -> None:
         """A new episode starts where `copies`, a bool for each, is true."""
 
-    @torch.no_grad()
-    def choose(self, inputs: ActorInput, state: State, at_random: bool = False) -> Choice:
-        if self._noise_in_use is None or self._exchange.is_random(self.deterministic):
-            drawn = self._exchange.draw_noise(len(inputs.alive), self.rng, self.deterministic)
-            self._noise_in_use = drawn.to(inputs.alive.device)
-        noise = self._noise_in_use
-        commits, state, logits = self._forward(inputs, state, noise)
-        noise = noise if logits is None else noise.as_sent(logits)
-        commits, state = commits.clone(), {name: part.clone() for name, part in state.items()}
-        if self.looks_for_nan and not math.isfinite(commits.sum()):
-            raise RunError(NOT_FINITE)
-        if not at_random:
-            return Choice(noise, commits, self.act(commits, inputs.masks), state)
-        uniform = like(commits, self.rng.uniform(-1, 1, (*inputs.alive.shape, self.head.layout.continuous)))
-        samples = self.head.noisy(torch.zeros_like(commits), inputs.masks, uniform, 1.0, self.rng)
-        return Choice(noise, commits, samples, state)
+    def draw(self, copies: int) -> Any:
+        """The random numbers of the next action, if they can be drawn before it."""
+        return None
 
-    def _commit(self, inputs: ActorInput, state: State, noise: Noise) -> tuple[Tensor, State, Tensor | None]:
-        output, state = self.actor(inputs, state, noise)
-        return output.commit, state, output.send_logits if output.logits else None
+    def act_on(self, commits: Tensor, masks: Tensor, draws: Any) -> Tensor:
+        return self.act(commits, masks)
 
 
-class Greedy(Exploration):
-    deterministic = True
+class PureExploration(Exploration):
+    """A subclass writes `draw` and a pure `act_on`, so that a step can be captured whole."""
+
+    @abstractmethod
+    def act_on(self, commits: Tensor, masks: Tensor, draws: Any) -> Tensor: ...
 
     def act(self, commits: Tensor, masks: Tensor) -> Tensor:
-        return self.head.greedy(commits, masks)
+        return self.act_on(commits, masks, as_tensors(self.draw(len(commits)), commits.device))
 
 
-class Playing(Greedy):
-    """A trained policy in use. Agents may sample their actions, but the exchange is never random of their doing."""
+class Sampling(PureExploration):
+    def draw(self, copies: int) -> Draws:
+        return self.head.draw(copies, self.rng)
 
-    def __init__(
-        self,
-        actor: Actor,
-        rng: np.random.Generator,
-        sampled: np.ndarray | bool,
-        dice: np.random.Generator | None = None,
-    ) -> None:
+    def act_on(self, commits: Tensor, masks: Tensor, draws: Draws) -> Tensor:
+        return self.head.sample(commits, masks, draws)
+
+
+class Uniform(PureExploration):
+    """Stands in for another exploration during a warmup, and ignores the policy."""
+
+    def __init__(self, other: Exploration) -> None:
+        super().__init__(other.actor, other.rng)
+        self.deterministic = other.deterministic
+
+    def draw(self, copies: int) -> Draws:
+        values = self.rng.uniform(-1, 1, (copies, *self.head.in_use.shape)).astype(np.float32)
+        return self.head.draw_around(copies, values, self.rng, epsilon=1.0)
+
+    def act_on(self, commits: Tensor, masks: Tensor, draws: Draws) -> Tensor:
+        return self.head.noisy(torch.zeros_like(commits), masks, draws)
+
+
+class Playing(PureExploration):
+    """A trained policy in use. Agents may sample their actions, but nothing else is random of their doing."""
+
+    deterministic = True
+
+    def __init__(self, actor: Actor, rng: Any, sampled: np.ndarray | bool = False, dice: Any = None) -> None:
         """`sampled` is for all the agents, or for each. Their samples come from `dice`, or else from `rng`."""
         super().__init__(actor, rng)
         self._sampled = torch.tensor(sampled).view(-1, 1)  # [agent or 1, 1]
         self._anyone_samples = bool(np.any(sampled))
         self._dice = dice or rng
 
-    def act(self, commits: Tensor, masks: Tensor) -> Tensor:
-        greedy = super().act(commits, masks)
-        if not self._anyone_samples:
-            return greedy
-        return self.head.sample(commits, masks, self._dice).where(self._sampled, greedy)
+    def draw(self, copies: int) -> Draws | None:
+        return self.head.draw(copies, self._dice) if self._anyone_samples else None
+
+    def act_on(self, commits: Tensor, masks: Tensor, draws: Draws | None) -> Tensor:
+        greedy = self.head.greedy(commits, masks)
+        return greedy if draws is None else self.head.sample(commits, masks, draws).where(self._sampled, greedy)
 
 
-class Sampling(Exploration):
-    def act(self, commits: Tensor, masks: Tensor) -> Tensor:
-        return self.head.sample(commits, masks, self.rng)
+class Player:
+    """Draws the noise of a step, and runs the step from a capture where it can."""
+
+    def __init__(self, exploration: Exploration, is_told_of_everyone: bool = True) -> None:
+        actor = exploration.actor
+        self.step = Step(actor, exploration.act_on, is_told_of_everyone)
+        self._exploration = exploration
+        self._is_captured = actor.can_be_captured
+        self._noise: Noise | None = None
+        is_pure = type(exploration).act is PureExploration.act
+        self._run = capture(self.step.forward, actor.device, self._is_captured and is_pure)
+        if not is_pure:  # the user's code must run every time, but the network need not
+            self.step.negotiate = capture(self.step.negotiate, actor.device, self._is_captured)  # type: ignore[method-assign, assignment]
+
+    @torch.no_grad()
+    def __call__(self, carry: Carry, percept: Percept) -> tuple[Carry, Tensor, Record]:
+        exploration, network, copies = self._exploration, self.step.actor.network, len(carry.present)
+        if self._noise is None or network.is_random(exploration.deterministic):
+            self._noise = network.draw_noise(copies, exploration.rng, exploration.deterministic)
+        results = self._run(carry, percept, StepNoise(self._noise, exploration.draw(copies)))
+        return map_arrays(Tensor.clone, results) if self._is_captured else results  # or the next call overwrites them
+
+
+def require_finite(record: Record) -> None:
+    if not math.isfinite(record.commits.sum()):
+        raise RunError(NOT_FINITE)
+    for name, rewards in record.rewards.items():
+        if not math.isfinite(rewards.sum()):
+            raise RunError(f"Your mechanism's reward {name} is a NaN or an infinity.")

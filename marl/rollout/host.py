@@ -1,7 +1,7 @@
-"""An environment that the host steps, as a collector sees it: tensors with a row for every copy, and masks."""
+"""An environment that the host steps, in numpy. Only the copies that are asked for do any work."""
 
-import functools
-from contextlib import nullcontext
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,63 +9,133 @@ from torch import Tensor
 
 from marl.batches import Array, as_tensors, in_numpy
 from marl.envs.batched import BatchedEnv, TimeStep
-from marl.envs.foreign import ForeignEnv
 from marl.envs.spec import Observation
+from marl.nn import Actor
+from marl.policy.step import Record
+from marl.rollout.collector import Arena
+from marl.rollout.exploration import Exploration, require_finite
 from marl.rollout.opposition import Opposition
-from marl.rollout.statistics import EpisodeStatistics
+from marl.rollout.rollout import Episodes
+from marl.runs.opponents import Opponent, scored_seats
+from marl.state import Stateful
+from marl.viz.camera import Camera, Filming
 
 
-class HostEnv:
-    """Only the copies that are asked for do any work. Every other keeps its observation, and is paid nothing."""
+class EpisodeStatistics(Stateful):
+    """Follows the episode in each copy: its raw returns, its length and, for some, its frames."""
+
+    saved = ("_running", "_started")
+
+    def __init__(self, env: BatchedEnv, actor: Actor, filming: Filming) -> None:
+        agents = len(env.spec.agents)
+        self.env = env
+        self.camera = Camera(env, actor, filming)
+        self.hidden = np.zeros(agents, bool)  # the agents that the actor never sees
+        self.scored = list(range(agents))  # the seats that no opponent plays
+        self._running = Episodes.blank(env.copies, agents)
+        self._started = 0
+
+    def start(self, copies: np.ndarray) -> None:
+        self._running[copies] = Episodes.blank(len(copies), len(self.hidden))
+        self.camera.start(copies, self._started)
+        self._started += len(copies)
+
+    def listen(self, record: Record, playing: Tensor, at_random: bool) -> None:
+        """Call on every decision."""
+        self.camera.listen(record.inputs, record.state, record.noise, at_random)
+
+    def count(self, copies: np.ndarray, present: np.ndarray, timestep: TimeStep) -> None:
+        """Call after every environment step."""
+        self._running.count(copies, present, timestep.rewards)
+        if self.camera.rolling:
+            scores = self._running.mean_returns_of(self.scored).tolist()
+            for copy in sorted(self.camera.rolling.keys() & copies.tolist()):
+                self.camera.shoot(copy, scores[copy])
+
+    def finish(self, copies: np.ndarray) -> Episodes:
+        episodes = self._running[copies]
+        if self.camera.rolling:
+            episodes.clips[:] = [self.camera.finish(copy) for copy in copies.tolist()]
+        return episodes
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.camera.rolling.clear()  # frames are not saved
+
+
+class HostArena(Arena):
+    saved: tuple[str, ...] = ("env", "statistics")
+    is_remote = False
 
     def __init__(
-        self, env: BatchedEnv, statistics: EpisodeStatistics, opposition: Opposition | None, device: torch.device
+        self, statistics: EpisodeStatistics, exploration: Exploration, opponents: Sequence[Opponent] = ()
     ) -> None:
-        self._env, self._statistics, self._opposition = env, statistics, opposition
-        nobody = torch.zeros(env.copies, len(env.spec.agents), dtype=torch.bool, device=device)
-        # The user's environment, or opponent, may use torch for itself.
-        is_foreign = isinstance(env, ForeignEnv)
-        self._own_mode = functools.partial(torch.inference_mode, False) if is_foreign or opposition else nullcontext
-        self._nothing = nobody.float(), nobody, nobody, nobody.any(1)
+        self.env = statistics.env
+        self.statistics = statistics
+        self._finished: list[Episodes] = []
+        self._opposition = None
+        statistics.scored = scored_seats(exploration.actor, opponents)
+        if outside := [opponent for opponent in opponents if not opponent.is_heard]:
+            rng = np.random.default_rng(exploration.rng.integers(2**63))
+            self._opposition = Opposition(self.env, exploration.actor, outside, rng)
+            self.saved = (*self.saved, "_opposition")
+            statistics.hidden = self._opposition.hidden
 
-    def reset(self, seen: Observation, which: Tensor) -> Observation:
-        copies = in_numpy(which).nonzero()[0]
-        new = self._env.begin(copies)
-        self._statistics.start(copies)
-        return self._merged(new if self._opposition is None else self._opposition.begun(copies, new), copies, seen)
+    def begin(self, which: Tensor, seen: Observation) -> Observation:
+        copies = _numbers_of(which)
+        new = self.env.begin(copies)
+        self.statistics.start(copies)
+        return _merged(new if self._opposition is None else self._opposition.begun(copies, new), copies, seen)
 
-    def in_units(self, actions: Tensor) -> np.ndarray:
-        """Encoded actions as `step` takes them."""
-        return self._env.spec.layout.to_flat(in_numpy(actions))
+    def advance(self, which: Tensor, actions: Tensor, so_far: TimeStep) -> TimeStep:
+        copies, others = _numbers_of(which), self._opposition
+        flat = self.spec.layout.to_flat(in_numpy(actions).take(copies, 0))
+        present = in_numpy(so_far.observation.alive).take(copies, 0)
+        if others is not None:
+            flat = others.with_their_actions(copies, flat)
+            present = others.present(copies)
+        new = self.env.advance(copies, flat)
+        self.statistics.count(copies, present, new)
+        if others is not None:
+            new = others.stepped(copies, new)
+        rewards = in_numpy(so_far.rewards).take(copies, 0) + new.rewards
+        endings = (new.terminated, so_far.terminated), (new.truncated, so_far.truncated), (new.ended, so_far.ended)
+        return TimeStep(
+            _merged(new.observation, copies, so_far.observation),
+            _scattered(rewards, copies, so_far.rewards),
+            *[_scattered(flags, copies, old) if np.count_nonzero(flags) else old for flags, old in endings],
+        )
 
-    def step(
-        self, seen: Observation, actions: np.ndarray, which: Tensor, last: TimeStep | None = None
-    ) -> tuple[TimeStep, int]:
-        """Also returns how many stepped. The rest keep their endings from `last`, a step of the same decision."""
-        copies = in_numpy(which).nonzero()[0]
-        endings = self._nothing[1:] if last is None else (last.terminated, last.truncated, last.ended)
-        if not len(copies):
-            return TimeStep(seen, self._nothing[0], *endings), 0
-        actions, present, others = actions.take(copies, 0), in_numpy(seen.alive).take(copies, 0), self._opposition
-        with self._own_mode():
-            if others is not None:
-                actions, present = others.with_their_actions(copies, actions), others.present(copies)
-            new = self._env.advance(copies, actions)
-            self._statistics.count(copies, present, new)
-        new = new if others is None else others.stepped(copies, new)
-        pairs = zip((new.terminated, new.truncated, new.ended), endings, strict=True)
-        flags = [_scattered(rows, copies, old) if np.count_nonzero(rows) else old for rows, old in pairs]
-        rewards = _scattered(new.rewards, copies, self._nothing[0])
-        return TimeStep(self._merged(new.observation, copies, seen), rewards, *flags), len(copies)
+    def finish(self, which: Tensor) -> None:
+        if len(copies := _numbers_of(which)):
+            self._finished.append(self.statistics.finish(copies))
 
-    def _merged(self, new: Observation, copies: np.ndarray, old: Observation) -> Observation:
-        leaves = tuple(_scattered(rows, copies, whole) for rows, whole in zip(new.leaves, old.leaves, strict=True))
-        names = ("alive", "masks", "positions", "global_state", "waiting")
-        rest = [(getattr(new, name), getattr(old, name)) for name in names]
-        return Observation(leaves, *[_scattered(rows, copies, whole) if rows.size else whole for rows, whole in rest])
+    def watch(self, record: Record, playing: Tensor, at_random: bool) -> None:
+        require_finite(record)
+        self.statistics.listen(record, playing, at_random)
+
+    def take_episodes(self) -> list[Episodes]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def take_filming_seconds(self) -> float:
+        return self.statistics.camera.take_seconds()
+
+
+def _numbers_of(which: Tensor) -> np.ndarray:
+    return in_numpy(which).nonzero()[0]
+
+
+def _merged(new: Observation, copies: np.ndarray, old: Observation) -> Observation:
+    leaves = tuple(_scattered(rows, copies, whole) for rows, whole in zip(new.leaves, old.leaves, strict=True))
+    rest = [
+        (getattr(new, name), getattr(old, name)) for name in ("alive", "masks", "positions", "global_state", "waiting")
+    ]
+    return Observation(leaves, *[_scattered(rows, copies, whole) if rows.size else whole for rows, whole in rest])
 
 
 def _scattered(rows: Array, copies: np.ndarray, old: Tensor) -> Tensor:
+    """`old`, with those rows for those copies. This is where an environment's arrays become tensors."""
     if not old.is_cpu:
         return old.index_copy(0, *as_tensors((copies, rows), old.device))
     if len(rows) == old.shape[0]:

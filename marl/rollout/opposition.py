@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from marl import references
 from marl.batches import where_rows
@@ -14,10 +13,9 @@ from marl.envs.actions import to_flat
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.spec import Observation
 from marl.errors import UsageError
-from marl.nn import Actor, ActorInput
-from marl.policy.memory import State
-from marl.policy.step import ActorStep
-from marl.rollout.exploration import Playing
+from marl.nn import Actor
+from marl.policy.step import Percept
+from marl.rollout.exploration import Player, Playing, require_finite
 from marl.runs.opponents import RANDOM, Opponent
 from marl.state import Stateful
 
@@ -66,7 +64,8 @@ class Opposition(Stateful):
     def stepped(self, copies: np.ndarray, step: TimeStep) -> TimeStep:
         self._seen[copies] = step.observation
         for policy in self._policies:
-            policy.rewards[copies], policy.newcomers[copies] = step.rewards, step.terminated & step.observation.alive
+            policy.rewards[copies] = step.rewards
+            policy.newcomers[copies] = Percept.after(step).departed
         flags = step.terminated & ~self.hidden, step.truncated & ~self.hidden
         return TimeStep(self._without_them(step.observation), step.rewards * ~self.hidden, *flags, step.ended)
 
@@ -92,40 +91,38 @@ class Opposition(Stateful):
 class _Frozen(Stateful):
     """Another run's policy, with a history and a memory of its own. It decides for every copy, and keeps some."""
 
-    saved = ("_decision", "rewards", "newcomers")
+    saved = ("_carry", "rewards", "newcomers")
 
     def __init__(
         self, actor: Actor, seats: np.ndarray, env: BatchedEnv, rng: np.random.Generator, deterministic: bool
     ) -> None:
-        self.seats, self._spec, self._step = seats, actor.spec, ActorStep(actor)
-        self._step.has_turns = True
-        self._layout, self._actions = env.spec.observation_layout, env.spec.layout
-        self._exploration = Playing(actor, rng, sampled=not deterministic)
-        self._blank, self._everyone = self._step.start(env.copies), env.everyone
-        self._decision = self._blank.map(torch.clone)
+        self.seats = seats
+        self._actor = actor
+        self._env_spec = env.spec
+        self._player = Player(Playing(actor, rng, sampled=not deterministic))
+        self._carry = self._player.step.start(env.copies).map(torch.clone)
         self.rewards = np.zeros((env.copies, len(seats)), np.float32)
         self.newcomers = np.zeros(self.rewards.shape, bool)
 
     def reset(self, copies: np.ndarray) -> None:
-        self._keep(self._blank, copies)
+        self.newcomers[copies] = True
 
-    @torch.no_grad()
     def act(self, copies: np.ndarray, seen: Observation) -> np.ndarray:
-        leaves = seen.leaves
-        if self._spec.observation_layout.slots != self._layout.slots:  # as with another --encoder
-            leaves = self._step.actor.leaves_of(torch.from_numpy(self._layout.flat(leaves)))
-        own = replace(seen, leaves=leaves, alive=seen.alive & self.seats, waiting=seen.waiting & self.seats)
-        if self._spec.layout.mask_shape != self._actions.mask_shape:
-            own.masks = self._spec.layout.from_padded(self._actions.padded(own.masks))
-        own = replace(own, global_state=seen.global_state[:, :0]).to("cpu")
-        rewards, newcomers = torch.from_numpy(self.rewards), torch.from_numpy(self.newcomers & self.seats)
-        self._keep(self._step(self._decision, own, rewards, self._choose, newcomers), copies)
-        return self._spec.layout.to_flat(self._decision.actions.numpy())[copies]
+        """Flat actions, with a row for each of `copies`. `seen` has every copy's."""
+        percept = Percept(self._own_view(seen), self.rewards, self.newcomers & self.seats)
+        carry, actions, record = self._player(self._carry, percept.to("cpu"))
+        require_finite(record)
+        stepping = torch.from_numpy(np.isin(np.arange(len(self.rewards)), copies))
+        self._carry = carry.map(lambda new, old: where_rows(stepping, new, old), self._carry)
+        return self._actor.spec.layout.to_flat(actions.numpy())[copies]
 
-    def _choose(self, inputs: ActorInput, state: State) -> tuple[Tensor, State]:
-        choice = self._exploration.choose(inputs, state)
-        return choice.samples, choice.state
-
-    def _keep(self, decision: Any, copies: np.ndarray) -> None:
-        chosen = torch.from_numpy(np.isin(self._everyone, copies))
-        self._decision = decision.map(lambda new, old: where_rows(chosen, new, old), self._decision)
+    def _own_view(self, seen: Observation) -> Observation:
+        """Only its own agents, in the form that it trained on."""
+        own, shown = self._actor.spec, self._env_spec
+        leaves, masks = seen.leaves, seen.masks
+        if own.observation_layout.slots != shown.observation_layout.slots:  # as with another --encoder
+            leaves = self._actor.leaves_of(torch.from_numpy(shown.observation_layout.flat(leaves)))
+        if own.layout.mask_shape != shown.layout.mask_shape:
+            masks = own.layout.from_padded(shown.layout.padded(masks))
+        alive, waiting = seen.alive & self.seats, seen.waiting & self.seats
+        return Observation(leaves, alive, masks, seen.positions, seen.global_state[:, :0], waiting)

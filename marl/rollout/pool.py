@@ -18,13 +18,12 @@ from marl.envs.registry import build, is_batched
 from marl.envs.spec import EnvSpec
 from marl.errors import in_one_line, say
 from marl.policy.actor import Actor
-from marl.rollout.bonus import Bonus
-from marl.rollout.collector import Collector, CollectRequest
-from marl.rollout.device import DeviceCollector
+from marl.rollout.collector import Arena, Collector, CollectRequest
+from marl.rollout.device import DeviceArena, Watcher
 from marl.rollout.exploration import Exploration
+from marl.rollout.host import EpisodeStatistics, HostArena
+from marl.rollout.recorder import Bonus
 from marl.rollout.rollout import Rollout
-from marl.rollout.statistics import EpisodeStatistics
-from marl.rollout.watcher import Watcher
 from marl.runs.opponents import Opponent
 from marl.seeds import Purpose, derive_seed, seeded_globals
 from marl.viz.camera import Filming
@@ -81,7 +80,7 @@ class LocalPool:
         self._actor, self._explore, self._opponents = Actor(spec, config), explore, opponents
         self._actors = [self._actor] + ([] if device is None else [copy.deepcopy(self._actor).to(device)])
         self._device, self._envs = device, ExitStack()
-        self._collectors: list[Collector | DeviceCollector] = []
+        self._collectors: list[Collector] = []
         self._open({})
 
     def collect(
@@ -128,15 +127,16 @@ class LocalPool:
                 make = functools.partial(_opened, stack, source, {**kwargs, **changes}, options)
                 rng = np.random.default_rng(derive_seed(config.seed, Purpose.ACTING, index, worker, *keys))
                 first_copy = int(copies_of(config, worker)[index, 0])
+                arena: Arena
                 if is_batched(source) and (there := self._on_device(source, make)) is not None:
-                    watcher = Watcher(make(1), actor, filming) if every else None
                     exploration = self._explore(self._actors[-1], rng, places)
-                    self._collectors.append(DeviceCollector(there, exploration, first_copy, bonus, watcher))
-                    continue
-                env = make(config.copies)
-                exploration = self._explore(actor if env.device is None else self._actors[-1], rng, places)
-                statistics = EpisodeStatistics(env, actor, filming)
-                self._collectors.append(Collector(env, exploration, statistics, first_copy, bonus, self._opponents))
+                    watcher = Watcher(make(1), actor, filming) if every else None
+                    arena = DeviceArena(there, exploration.actor.device, watcher)
+                else:
+                    env = make(config.copies)
+                    exploration = self._explore(actor if env.device is None else self._actors[-1], rng, places)
+                    arena = HostArena(EpisodeStatistics(env, actor, filming), exploration, self._opponents)
+                self._collectors.append(Collector(arena, exploration, first_copy, bonus))
             self._envs = stack.pop_all()
 
     def _on_device(self, name: str, make: Callable[[int], BatchedEnv]) -> DeviceEnv | None:

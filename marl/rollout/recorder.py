@@ -1,5 +1,6 @@
 """Turns a collector's decisions, which have a row for every copy, into a trajectory of those that were playing."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,83 +8,123 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.batches import Array, Batch, in_numpy, leaves_of, library_of, map_arrays, take
-from marl.nn import ActorInput, Noise
-from marl.policy.memory import State
-from marl.policy.step import ActorStep
-from marl.rollout.bonus import Bonus
+from marl import references
+from marl.batches import PLAIN, Batch, as_tensors, in_numpy, leaves_of, map_arrays, take
+from marl.config.settings import Code
+from marl.envs.batched import TimeStep
+from marl.envs.spec import EnvSpec
+from marl.errors import RunError, UsageError, in_one_line
+from marl.nn import ActorInput
+from marl.policy.step import Carry, Percept, Record, Step
 from marl.rollout.rollout import Trajectory
+from marl.tasks import gait
 
 PACKED_EVERY = 32  # decisions; it bounds the memory that the rows of waiting copies take
 
 
-@dataclass
-class Record(Batch):
-    """One decision of every copy."""
+class Bonus:
+    """What `observation_bonus` adds to each agent's reward, for learning only."""
 
-    playing: Array
-    inputs: ActorInput
-    state: State
-    noise: Noise
-    commits: Array
-    samples: Array
-    actions: Array
-    earned: Array
-    terminated: Array
-    truncated: Array
-    next_leaves: tuple[Array, ...]
-    ended: Array
+    def __init__(self, setting: Mapping[str, float] | Code, spec: EnvSpec) -> None:
+        self._function: Callable[[Any], Any]
+        self._layout = spec.observation_layout
+        if isinstance(setting, Mapping):
+            weights = np.array([setting.get(str(i), 0) for i in range(spec.observation_size)], np.float32)
+            self._function = lambda observations: observations @ weights
+        else:
+            self._function = references.load(setting)
+        is_flat = not (self._layout.typed or self._layout.pictures)
+        self._takes_tensors = is_flat and getattr(self._function, "__module__", "") == gait.__name__
+
+    def __call__(self, leaves: Sequence[Tensor], present: Tensor) -> Tensor:
+        """[row, agent] from the observations that a decision led to. The function sees them flat, in numpy."""
+        if self._takes_tensors and not present.is_cpu:
+            return present * self._function(leaves[0])
+        return as_tensors(self._checked(*in_numpy((leaves, present))), present.device)
+
+    def _checked(self, leaves: Sequence[np.ndarray], present: np.ndarray) -> np.ndarray:
+        shown = self._layout.flat(leaves).view()
+        shown.flags.writeable = False  # the policy is about to act on them
+        try:
+            bonuses = np.asarray(self._function(shown), np.float32)
+        except Exception as error:
+            raise UsageError(f"--observation-bonus failed on the shape {shown.shape}: {in_one_line(error)}") from error
+        if bonuses.shape != present.shape:
+            raise UsageError(f"--observation-bonus returned the shape {bonuses.shape}, not {present.shape}.")
+        bonuses = np.where(present, bonuses, 0)
+        if not np.isfinite(bonuses).all():
+            raise RunError("--observation-bonus returned a NaN or an infinity.")
+        return bonuses
+
+
+@dataclass
+class _Row(Batch):
+    """One decision of every copy, and what it led to."""
+
+    playing: Tensor
+    record: Record
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    ended: Tensor
+    next_leaves: tuple[Tensor, ...]  # only for a bonus
 
 
 class Recorder:
-    """Turns records into a trajectory. What no decision waits for is worked out here, many decisions at a time."""
+    """What no decision waits for is worked out here, for many decisions at a time."""
 
-    def __init__(self, step: ActorStep, copies: Tensor, bonus: Bonus | None) -> None:
-        self._step, self._copies, self._bonus = step, copies, bonus
-        self._records: list[Record] = []
-        self._next_inputs: list[ActorInput] = []
+    def __init__(self, step: Step, copies: Tensor, bonus: Bonus | None) -> None:
+        self._step = step
+        self._copies = copies
+        self._bonus = bonus
+        self._rows: list[_Row] = []
+        self._afterwards: list[tuple[Carry, TimeStep]] = []
         self._packed: list[tuple[Trajectory, ActorInput]] = []
 
-    def add(self, record: Record, next_inputs: ActorInput, cut_off: bool) -> None:
-        self._records.append(record)
-        self._next_inputs.append(next_inputs)
-        if cut_off or len(self._records) == PACKED_EVERY:
-            self._pack(cut_off)
+    def add(self, playing: Tensor, record: Record, carry: Carry, outcome: TimeStep) -> None:
+        """`carry` is that after the decision."""
+        if len(self._rows) == PACKED_EVERY:
+            self._pack(is_last=False)
+        next_leaves = () if self._bonus is None else outcome.observation.leaves
+        endings = outcome.terminated, outcome.truncated, outcome.ended
+        self._rows.append(_Row(playing, record, carry.actions, outcome.rewards, *endings, next_leaves))
+        self._afterwards.append((carry, outcome))
 
     def by_copy(self) -> tuple[Trajectory, ActorInput]:
-        if self._records:
-            self._pack(cut_off=False)
-        rows, next_inputs = map(list, zip(*self._packed, strict=True))
+        """The trajectory, and what followed each of its rows that needs a bootstrap."""
+        self._pack(is_last=True)
+        parts, next_inputs = map(list, zip(*self._packed, strict=True))
         self._packed.clear()
-        copies = [part.copies for part in rows], [part.copies[part.needs_bootstrap] for part in rows]
-        return _sorted(rows, copies[0]), _sorted(next_inputs, copies[1])
+        copies_of_next = [part.copies[part.needs_bootstrap] for part in parts]
+        return _sorted(parts, [part.copies for part in parts]), _sorted(next_inputs, copies_of_next)
 
-    def _pack(self, cut_off: bool) -> None:
-        rows, copies = _joined(self._records), _for_packing(self._copies.repeat(len(self._records)))
-        xp, needs_bootstrap = library_of(copies), rows.ended | rows.truncated.any(1)
-        needs_bootstrap[-len(self._copies) :] |= cut_off
-        by_decision = (needs_bootstrap & rows.playing).reshape(len(self._records), -1)
-        decisions = np.array(in_numpy(by_decision.any(1)).nonzero()[0].tolist() or [0])
-        next_inputs = _joined([self._next_inputs[each] for each in decisions])[_places(by_decision[decisions].ravel())]
-        cut = _places(by_decision.ravel())
-        past = rows.inputs.history.filled[cut], rows.inputs.continues[cut]
-        next_inputs = next_inputs.with_no_more_past(*past, rows.truncated[cut])
-        self._records, self._next_inputs = [], []
+    def _pack(self, is_last: bool) -> None:
+        rows = _joined(self._rows)
+        copies = self._copies.repeat(len(self._rows))
+        needs_bootstrap = rows.ended | rows.truncated.any(1)
+        needs_bootstrap[-len(self._copies) :] |= is_last
+        needs_bootstrap &= rows.playing
+        next_inputs = self._next_inputs(rows, needs_bootstrap)
+        self._rows, self._afterwards = [], []
         if not rows.playing.all():
             played = _places(rows.playing)
             rows, copies, needs_bootstrap = rows[played], copies[played], needs_bootstrap[played]
-        alive, bonus = rows.inputs.alive, self._bonus
+        record = rows.record
+        alive = record.inputs.alive
         trajectory = Trajectory(
             copies=copies,
-            inputs=rows.inputs,
-            state=rows.state,
-            noise=rows.noise,
-            commits=rows.commits,
-            samples=rows.samples,
+            inputs=record.inputs,
+            state=record.state,
+            noise=record.noise,
+            commits=record.commits,
+            samples=record.samples,
+            choices=record.choices,
             actions=rows.actions,
-            rewards=_for_packing(self._step.shares(torch.as_tensor(rows.earned), torch.as_tensor(alive))),
-            bonuses=xp.zeros_like(rows.earned) if bonus is None else bonus(rows.next_leaves, alive),
-            raw_rewards=rows.earned,
+            rewards=self._step.shares(rows.rewards, alive),
+            bonuses=torch.zeros_like(rows.rewards) if self._bonus is None else self._bonus(rows.next_leaves, alive),
+            added_rewards=record.rewards,
+            raw_rewards=rows.rewards,
             terminated=rows.terminated,
             truncated=rows.truncated,
             ended=rows.ended,
@@ -91,25 +132,30 @@ class Recorder:
         )
         self._packed.append((trajectory, next_inputs))
 
+    def _next_inputs(self, rows: _Row, needs_bootstrap: Tensor) -> ActorInput:
+        """What the step would have decided from next, had the episode and the batch gone on."""
+        by_decision = needs_bootstrap.view(len(self._rows), -1)
+        decisions = _places(by_decision.any(1)).tolist() or [0]
+        needed = _places(by_decision[decisions].flatten())
+        joined = _joined([self._afterwards[decision] for decision in decisions])
+        carry, outcome = map_arrays(lambda part: take(part, needed), joined)
+        cut = _places(needs_bootstrap)
+        before = rows.record.inputs
+        past = before.history.filled[cut], before.continues[cut]
+        return self._step.inputs(carry, Percept.after(outcome)).with_no_more_past(*past, outcome.truncated)
 
-def _for_packing(tensor: Tensor) -> Array:
-    """On the CPU, numpy picks rows at less cost."""
-    return tensor.numpy() if tensor.is_cpu else tensor
 
-
-def _places(flags: Array) -> Array:
-    return library_of(flags).where(flags)[0]
+def _places(flags: Tensor) -> Tensor:
+    return flags.nonzero()[:, 0]
 
 
 def _joined(parts: list[Any]) -> Any:
-    """Batches of tensors as one."""
-    # This is far quicker than walking all the parts in step.
-    columns = (column for column in zip(*map(leaves_of, parts), strict=True) if column[0] is not None)
-    return parts[0].map(lambda _: _for_packing(torch.cat(next(columns))))
+    """Trees of tensors as one. This is far quicker than walking all the parts in step."""
+    columns = (column for column in zip(*map(leaves_of, parts), strict=True) if type(column[0]) not in PLAIN)
+    return map_arrays(lambda _: torch.cat(next(columns)), parts[0])
 
 
-def _sorted(parts: list[Any], keys: list[Array]) -> Any:
+def _sorted(parts: list[Any], keys: list[Tensor]) -> Any:
     """The batches as one, in order of their rows' keys. Each array is joined in turn, which halves the peak memory."""
-    xp = library_of(keys[0])
-    order = xp.argsort(xp.concatenate(keys), stable=True)
-    return map_arrays(lambda *arrays: take(xp.concatenate(arrays), order), *parts)
+    order = torch.cat(keys).argsort(stable=True)
+    return map_arrays(lambda *arrays: take(torch.cat(arrays), order), *parts)

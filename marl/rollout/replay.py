@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,14 +14,12 @@ from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError, say
 from marl.limits import free_memory
 from marl.policy.inputs import ActorInput, History
-from marl.rollout.rollout import Rollout
-from marl.rollout.transitions import BurnIn, Transitions
+from marl.rollout.rollout import BurnIn, Rollout, Transitions
 from marl.state import restored, state_of
 
 Rows = TypeVar("Rows")
 CPU = torch.device("cpu")
 MOST_DRAWS = 200  # a sample that is still empty then adds nothing to a loss
-DRAWS_ON_A_DEVICE = 12  # all made at once, for every sample
 
 
 @dataclass
@@ -29,6 +28,7 @@ class _Rows(Batch):
     actions: Array
     rewards: Array
     bonuses: Array
+    added_rewards: dict[str, Array]
     terminated: np.ndarray
     truncated: np.ndarray
 
@@ -39,7 +39,8 @@ class Replay:
     An episode's last observation gets a row in which nobody is alive. That row is never sampled, and no
     history or return reaches across it. The row at a copy's cursor holds what the copy sees now.
 
-    On any device but the CPU the rows are tensors there, and sampling reads nothing back. The cursors stay in numpy.
+    On any device but the CPU the rows are tensors there, and sampling reads nothing back. Where to sample is
+    drawn on the host, which keeps the cursors and knows the rows in which anybody is alive.
     """
 
     def __init__(
@@ -51,9 +52,11 @@ class Replay:
         n_step: int,
         device: torch.device = CPU,
         expected: int | None = None,
+        added_rewards: Sequence[str] = (),
     ) -> None:
         """It starts with room for the `expected` steps, and grows to its `size` before it forgets any."""
         self._spec, self._device, self.depth, self.n_step = spec, device, depth, n_step
+        self._added = added_rewards  # their names
         self._remembered = spec.observation_layout.remembered
         self.has_turns = False  # an agent has waited in some row
         self._longest, least = size // copies, depth + n_step + 3
@@ -71,6 +74,7 @@ class Replay:
             self._rows = self._allocated(self.length)
         except torch.OutOfMemoryError:
             raise UsageError(f"{needs}, more than {device} has free. Lower --replay-size.") from None
+        self._is_occupied = np.zeros(rows, bool)
 
     @property
     def bytes_in_use(self) -> int:
@@ -93,29 +97,42 @@ class Replay:
         oldest = self._cursors[copies] - self.length + 1
         # Next inputs first: where the episode goes on, the next decision then fills in the same row.
         kept = (places + 1 >= oldest)[needs_bootstrap]
-        self._write(self._rows.seen, self._index(copies, places + 1)[needs_bootstrap], rollout.next_inputs, kept)
+        following = self._index(copies, places + 1)[needs_bootstrap]
+        self._write(self._rows.seen, following, rollout.next_inputs, kept)
         rows = _Rows(
             trajectory.inputs,
             trajectory.actions,
             trajectory.rewards,
             trajectory.bonuses,
+            trajectory.added_rewards,
             trajectory.terminated,
             trajectory.truncated,
         )
         self._write(self._rows, self._index(copies, places), rows, places >= oldest)
 
     def _write(self, into: Batch, places: np.ndarray, rows: Batch, kept: np.ndarray) -> None:
-        into[self._placed(places[kept])] = self._placed(rows if kept.all() else rows[np.flatnonzero(kept)])
+        rows = in_numpy(rows) if self._device == CPU else self._placed(rows)
+        into[self._placed(places[kept])] = rows if kept.all() else rows[np.flatnonzero(kept)]
+        self._note_occupied(places[kept])
+
+    def _note_occupied(self, rows: np.ndarray) -> None:
+        self._is_occupied[rows] = in_numpy(take(self._rows.seen.alive, self._placed(rows)).any(1))
+
+    def _note_all_occupied(self) -> None:
+        self._is_occupied = np.zeros(self.length * len(self._cursors), bool)
+        occupied = in_numpy(self._in_use().seen.alive.any(2))  # [copy, place]
+        self._is_occupied.reshape(len(self._cursors), -1)[:, : occupied.shape[1]] = occupied
 
     def cut(self, copies: np.ndarray | None = None) -> None:
         """End the episodes in progress as a time limit would, because their copies are about to start anew."""
         self._make_room(int(self._cursors.max()) + 1)
         rows, copies = self._rows, np.arange(len(self._cursors)) if copies is None else copies
-        going_on = in_numpy(rows.seen.alive[self._index(copies, self._cursors[copies] - 1)].any(1))
+        going_on = self._is_occupied[self._index(copies, self._cursors[copies] - 1)]
         copies = copies[(self._cursors[copies] > 0) & going_on]
         last, now = self._index(copies, self._cursors[copies] - 1), self._index(copies, self._cursors[copies])
         rows.truncated[last] |= rows.seen.alive[last] & rows.seen.alive[now]
         rows.seen.alive[now] = False
+        self._is_occupied[now] = False
         self._cursors[copies] += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -134,11 +151,15 @@ class Replay:
         restored(self._cursors, state["cursors"])
         if length == self.length or reach < min(length, self.length):
             restored(self._in_use(), state["rows"])
-            return
+        else:
+            self._load_newest(state["rows"], length)
+        self._note_all_occupied()
+
+    def _load_newest(self, rows: dict[str, Any], length: int) -> None:
         for copy, cursor in enumerate(self._cursors.tolist()):
             places = np.arange(max(0, cursor + 1 - self.length), cursor + 1)
-            newest = _blank_rows(self._spec, len(places))
-            restored(newest, map_arrays(operator.itemgetter((copy, places % length)), state["rows"]))
+            newest = self._blank_rows(len(places))
+            restored(newest, map_arrays(operator.itemgetter((copy, places % length)), rows))
             self._rows[self._index(np.array(copy), places)] = self._placed(newest)
 
     def wind_back(self, cursors: np.ndarray) -> bool:
@@ -165,15 +186,28 @@ class Replay:
         if length != self.length:
             old, self._rows, self.length = self._in_use(), self._allocated(length), length
             self._in_use()[:] = old
+            self._note_all_occupied()
 
     def _allocated(self, length: int) -> _Rows:
         count = length * len(self._cursors)
         if self._device == CPU:
-            return _blank_rows(self._spec, count)
-        return self._placed(_blank_rows(self._spec, 1)).map(lambda row: row.new_zeros(count, *row.shape[1:]))
+            return self._blank_rows(count)
+        return self._placed(self._blank_rows(1)).map(lambda row: row.new_zeros(count, *row.shape[1:]))
 
     def _bytes_for(self, length: int) -> int:
-        return length * len(self._cursors) * _bytes(_blank_rows(self._spec, 1))
+        return length * len(self._cursors) * _bytes(self._blank_rows(1))
+
+    def _blank_rows(self, count: int) -> _Rows:
+        shape = (count, len(self._spec.agents))
+        return _Rows(
+            seen=self._spec.blank(count),
+            actions=np.zeros((*shape, self._spec.layout.width), np.float32),
+            rewards=np.zeros(shape, np.float32),
+            bonuses=np.zeros(shape, np.float32),
+            added_rewards={name: np.zeros(shape, np.float32) for name in self._added},
+            terminated=np.zeros(shape, bool),
+            truncated=np.zeros(shape, bool),
+        )
 
     def _placed(self, batch: Rows) -> Rows:
         return batch if self._device == CPU else as_tensors(batch, self._device)
@@ -185,32 +219,22 @@ class Replay:
 
     def sample(self, count: int, rng: np.random.Generator) -> Transitions:
         """It draws again where nobody was there to act, as in an episode's last observation."""
-        return self.transitions(*(self._drawn_in_turn if self._device == CPU else self._drawn_at_once)(count, rng))
-
-    def _drawn_in_turn(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         copies, places = np.zeros((2, count), np.int64)
         missing, oldest = np.arange(count), self._oldest()
         for _ in range(MOST_DRAWS):
-            copies[missing], places[missing] = copy, place = self._draw(len(missing), oldest, rng)
-            missing = missing[~self._rows.seen.alive[self._index(copy, place)].any(1)]
+            copies[missing], places[missing] = drawn = self._draw(len(missing), oldest, rng)
+            missing = missing[~self._is_occupied[self._index(*drawn)]]
             if not len(missing):
                 break
-        return copies, places
-
-    def _drawn_at_once(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        copies, places = self._draw(count * DRAWS_ON_A_DEVICE, self._oldest(), rng)
-        anybody = self._rows.seen.alive[self._index(copies, places)].any(1).reshape(count, -1)
-        picked = self._range(count) * DRAWS_ON_A_DEVICE + _first(anybody)
-        return copies[picked], places[picked]
+        return self.transitions(*self._placed((copies, places)))
 
     def sample_sequences(self, sequences: int, length: int, burn_in: int, rng: np.random.Generator) -> Transitions:
         """They run on across episodes, and may hang over either end of a ring, so that every step is as likely."""
         oldest = self._oldest()
         # A history of pictures is remade from the rows before, so the first rows that the ring has are for that alone.
         remade = (oldest > 0) & bool(self._spec.convolved and self.depth)
-        copy, start = self._draw(
-            sequences, np.where((self._cursors > oldest) & ~remade, oldest - length + 1, oldest), rng
-        )
+        first_starts = np.where((self._cursors > oldest) & ~remade, oldest - length + 1, oldest)
+        copy, start = self._placed(self._draw(sequences, first_starts, rng))
         places = (start + self._range(burn_in + length)[:, None] - burn_in).ravel()
         copies, first = library_of(copy).tile(copy, (burn_in + length,)), burn_in * sequences
         steps_left = length - self._range(length * sequences) // sequences
@@ -224,7 +248,7 @@ class Replay:
             inputs.alive &= stored[rows]
             inputs.continues &= has_past[rows]
         later_steps = (batch.acted.any(2).sum(1) - 1).clip(0)
-        batch.burn_in = BurnIn(sequences, before, self._range(length * sequences) + sequences * later_steps)
+        batch.burn_in = BurnIn(sequences, before, later_steps)
         return batch
 
     def transitions(self, copies: Array, places: Array, most: Array = None) -> Transitions:
@@ -244,6 +268,7 @@ class Replay:
         counted = _unbroken(counted)
 
         cut_off = truncated[sample, last]
+        is_later = (self._range(self.n_step) > 0)[:, None]
         next_inputs = self._inputs(copies, places + last + 1)
         next_inputs = next_inputs.with_no_more_past(*self._extent_of_past(copies, places + last), cut_off)
         return Transitions(
@@ -251,6 +276,7 @@ class Replay:
             actions=take(rows.actions, steps[:, 0]),
             rewards=take(rows.rewards, steps),
             bonuses=take(rows.bonuses, steps),
+            added_rewards={name: take(each, steps) * is_later for name, each in rows.added_rewards.items()},
             acted=acted,
             counted=counted,
             next_inputs=next_inputs,
@@ -262,12 +288,12 @@ class Replay:
         """[copy]: the first row whose history is still whole."""
         return np.maximum(self._cursors - self.length + 1 + self.depth, 0)
 
-    def _draw(self, count: int, first: np.ndarray, rng: np.random.Generator) -> tuple[Array, Array]:
+    def _draw(self, count: int, first: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Copies and places, uniformly from each copy's `first` row up to its cursor."""
         ends = np.cumsum(self._cursors - first)
-        ends, picks, cursors = self._placed((ends, rng.integers(ends[-1], size=count), self._cursors))
-        copies = library_of(ends).searchsorted(ends, picks, side="right")
-        return copies, cursors[copies] - (ends[copies] - picks)
+        picks = rng.integers(ends[-1], size=count)
+        copies = np.searchsorted(ends, picks, side="right")
+        return copies, self._cursors[copies] - (ends[copies] - picks)
 
     def _inputs(self, copies: Array, places: Array) -> ActorInput:
         rows = self._rows
@@ -335,12 +361,6 @@ def _first(flags: Array) -> Array:
 def _unbroken(flags: Array) -> Array:
     """Along the second axis, true until the first that is not."""
     return np.logical_and.accumulate(flags, 1) if isinstance(flags, np.ndarray) else (~flags).cumsum(1) == 0
-
-
-def _blank_rows(spec: EnvSpec, count: int) -> _Rows:
-    shape = (count, len(spec.agents))
-    actions, rewards = np.zeros((*shape, spec.layout.width), np.float32), np.zeros(shape, np.float32)
-    return _Rows(spec.blank(count), actions, rewards, rewards.copy(), np.zeros(shape, bool), np.zeros(shape, bool))
 
 
 def _bytes(rows: Batch) -> int:

@@ -1,13 +1,16 @@
-"""What a collector hands back."""
+"""The forms of experience: the rollout that a collector hands back, and the transitions that replay samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import torch
 
 from marl.batches import Array, Batch, in_numpy
 from marl.envs.observations import ObservationLayout
 from marl.nn import ActorInput, Noise
+from marl.policy.mechanisms import Choice
 from marl.policy.memory import State
 
 PADDING = -1
@@ -23,9 +26,11 @@ class Trajectory(Batch):
     noise: Noise
     commits: Array  # [row, agent, action]: the proposals that the samples were drawn around
     samples: Array  # [row, agent, action], encoded, before clipping
+    choices: dict[str, Choice]  # whatever was sampled beside those
     actions: Array  # [row, agent, action], encoded, as executed; zero for an absent agent
     rewards: Array  # [row, agent]: each agent's share, before any shaping
     bonuses: Array  # [row, agent]: what `observation_bonus` adds to it
+    added_rewards: dict[str, Array]  # [row, agent]: those that the step itself gave, by name
     raw_rewards: Array  # [row, agent]: as the environment paid them
     terminated: Array  # [row, agent]
     truncated: Array  # [row, agent]
@@ -50,6 +55,17 @@ class Episodes(Batch):
     lengths: np.ndarray  # [episode], in environment steps
     clips: np.ndarray  # [episode] of Clip or Footage, or None where not recorded
 
+    @classmethod
+    def blank(cls, count: int, agents: int) -> "Episodes":
+        shape = (count, agents)
+        return cls(np.zeros(shape), np.zeros(shape, bool), np.zeros(count, int), np.full(count, None))
+
+    def count(self, rows: Any, present: Array, rewards: Array, steps: Array = 1) -> None:
+        """Add a step to those episodes in progress. With turns, an agent can be paid before it is present."""
+        self.returns[rows] += rewards
+        self.present[rows] |= present | (rewards != 0)
+        self.lengths[rows] += steps
+
     def mean_returns_of(self, seats: np.ndarray | list[int]) -> np.ndarray:
         """[episode]: the mean over those of the agents that took part, or zero if none did."""
         return self.returns[:, seats].sum(1) / self.present[:, seats].sum(1).clip(1)
@@ -63,7 +79,7 @@ class Episodes(Batch):
 class Rollout:
     """A batch of experience. The four properties are what callbacks may rely on."""
 
-    trajectory: Trajectory  # in numpy, which can cross between processes, unless it was collected on a GPU
+    trajectory: Trajectory  # in tensors, on the device that collected it
     next_inputs: ActorInput  # what followed an episode's end, a truncation or a fragment's end
     episodes: Episodes  # those that finished
     steps: int  # environment steps, repeats included
@@ -73,6 +89,13 @@ class Rollout:
     filming_seconds: float = 0.0  # of the time that it took
     # Copies whose earlier episodes were lost with their worker, so that this batch does not continue them.
     restarted: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It crosses between processes in numpy, which is pickled far sooner."""
+        return vars(self) | in_numpy({"trajectory": self.trajectory, "next_inputs": self.next_inputs})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, trajectory=state["trajectory"].to("cpu"), next_inputs=state["next_inputs"].to("cpu"))
 
     @property
     def observations(self) -> np.ndarray:
@@ -106,3 +129,37 @@ class Rollout:
             any(part.has_turns for part in parts),
             max(part.filming_seconds for part in parts),
         )
+
+
+@dataclass
+class BurnIn(Batch):
+    """It comes with transitions that are the steps of `sequences` sequences, laid out as marl.policy.memory has it."""
+
+    sequences: int
+    inputs: ActorInput  # the steps before each sequence, which only warm a state up
+    later_steps: Array  # [sample]: how many steps further on is the sample that its next input follows
+
+    @property
+    def last_rows(self) -> Array:
+        """[sample]: the row of that sample."""
+        return torch.arange(len(self.later_steps), device=self.later_steps.device) + self.sequences * self.later_steps
+
+
+@dataclass
+class Transitions(Batch):
+    inputs: ActorInput
+    actions: Array  # [sample, agent, action]
+    rewards: Array  # [sample, n_step, agent]
+    bonuses: Array  # [sample, n_step, agent]
+    # [sample, n_step, agent], by name. The first step's are zero: they come with its choices, and not its action.
+    added_rewards: dict[str, Array]
+    acted: Array  # [sample, n_step, agent]: the agent took that step, and the sample reaches that far
+    counted: Array  # [sample, n_step, agent]: and the agent has been there since the first
+    next_inputs: ActorInput  # after the last step that the sample reaches
+    bootstraps: Array  # [sample, agent]: the agent has a future there, real or cut off by a time limit
+    truncated: Array  # [sample, agent]: cut off
+    burn_in: BurnIn | None = None
+
+    @property
+    def alive(self) -> Array:
+        return self.inputs.alive

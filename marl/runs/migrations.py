@@ -19,9 +19,10 @@ _ADDED_SETTINGS |= {"sequence_length": 16, "burn_in": 8, "env_agents": "auto", "
 _ADDED_SETTINGS |= {"range": "none", "bits": 32, "channel_noise": 0.0, "delay": 0, "talk_cost": 0.0}
 _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": {}, "self_play": False}
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
-_ADDED_SETTINGS |= {"optimism": 0.0}
+_ADDED_SETTINGS |= {"optimism": 0.0, "mechanism": "none"}
 
 
+UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no infinity
 # Modules that a config may name, and where they are now.
 _MOVED_MODULES = {
     r"marl\.envs\.(gait|legs|walker)\b": r"marl.tasks.\1",
@@ -81,14 +82,63 @@ def migrated_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     state = dict(saved["state"])
     if "learner" in state:  # nobody noted the extremes of the rewards that its critic learned from
-        extremes = torch.tensor([[-1e20], [1e20]]).repeat(1, len(saved["env"]["agents"]))
+        extremes = torch.tensor([[-UNKNOWN_REWARD], [UNKNOWN_REWARD]]).repeat(1, len(saved["env"]["agents"]))
         state["learner"] = {**state["learner"], "value_bounds": {"extremes": extremes, "is_measured": True}}
     deterministic = _played_greedily(saved["path"])
     if "loop" in state:
         evaluator = {"deterministic": deterministic, "count": 0, "last_step": saved["step"], "length": None}
         state["loop"] = {**state["loop"], "evaluator": evaluator}
+    if state.get("collectors"):
+        state["collectors"] = {name: _with_a_carry(each) for name, each in state["collectors"].items()}
+    if "critic_state" in state.get("learner", {}):
+        state["learner"]["critic_state"] = _actor_state(state["learner"]["critic_state"])
+    if "rows" in (replay := state.get("experience") or {}):
+        state["experience"] = {**replay, "rows": {**replay["rows"], "added_rewards": {}}}
     env = {**saved["env"], "packs_choices": False}  # its weights are for padded choices
     return {**saved, "env": env, "deterministic": deterministic, "state": state}
+
+
+def _with_a_carry(collector: Mapping[str, Any]) -> dict[str, Any]:
+    """It held the input of its next decision, in which the last one's rewards were already paid."""
+    seen = dict(collector["inputs"])
+    history, present = seen.pop("history"), seen.pop("continues")
+    zeros = np.zeros(present.shape, np.float32)
+    actions = np.zeros((*present.shape, history["actions"].shape[-1]), np.float32)
+    carry = {"history": history, "present": present, "actions": actions, "remaining": zeros}
+    arena = {name: collector[name] for name in ("env", "statistics")}
+    if "opposition" in collector:
+        policies = [_opponent_with_a_carry(each) for each in collector["opposition"]["policies"]]
+        arena["opposition"] = {**collector["opposition"], "policies": policies}
+    return {
+        "arena": arena,
+        "exploration": collector["exploration"],
+        "carry": carry | {"state": _actor_state(collector["state"])},
+        "percept": {"seen": seen, "rewards": zeros, "departed": zeros > 0, "elapsed": 1},
+    }
+
+
+def _opponent_with_a_carry(policy: Mapping[str, Any]) -> dict[str, Any]:
+    """Its latest decision was not yet in its history. One that was being repeated is made anew."""
+    decision = policy["decision"]
+    history, present, waited = decision["history"], decision["acted"], decision["waited"]
+
+    def pushed(newest: torch.Tensor, older: torch.Tensor) -> torch.Tensor:
+        moved = torch.cat([newest[:, :, None], older], 2)[:, :, :-1]
+        return older.where(waited.view(*waited.shape, *[1] * (older.ndim - 2)), moved)
+
+    history = {
+        "leaves": tuple(map(pushed, decision["leaves"], history["leaves"])),
+        "actions": pushed(decision["actions"], history["actions"]),
+        "rewards": pushed(decision["earned"], history["rewards"]),
+        "filled": pushed(present, history["filled"] & present[..., None]),
+    }
+    carry = {"history": history, "present": present, "actions": decision["actions"], "remaining": 0 * decision["held"]}
+    carry["state"] = _actor_state(decision["state"])
+    return {"carry": carry, "rewards": policy["rewards"], "newcomers": policy["newcomers"]}
+
+
+def _actor_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {"pictures" if name == "codes" else name: part for name, part in state.items()}
 
 
 def _played_greedily(checkpoint: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl.algorithms.base import to_keep
+from marl.algorithms.updater import to_keep
 from marl.policy.groups import AgentGroups
 from marl.rollout.rollout import Episodes
 from marl.state import Stateful

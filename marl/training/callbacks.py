@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from marl.algorithms.pieces import rows_in_a_piece
+from marl.algorithms.updater import rows_in_a_micro_batch
 from marl.budget import Interval
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
@@ -106,7 +106,7 @@ class Recording(Callback):
 
     def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
         episodes, labels, rows = rollout.episodes, training.env_labels, len(rollout.trajectory.copies)
-        most = min(SAMPLE_ROWS, rows_in_a_piece(training.actor.spec))
+        most = min(SAMPLE_ROWS, rows_in_a_micro_batch(training.actor.spec))
         self._sample = rollout.trajectory[np.arange(0, rows, -(-rows // most))].numpy()
         label = labels[training.env_in_turn] if len(labels) > 1 else None
         training.averages.add_episodes("", episodes, training.actor.groups, training.scored, label)
@@ -162,7 +162,7 @@ class Views(Callback):
         self._is_due = True
 
     def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
-        if self._is_due and (views := sample_views(training.actor.spec, rollout.trajectory.inputs)):
+        if self._is_due and (views := sample_views(training.actor.spec, rollout.trajectory.inputs.numpy())):
             self._is_due = False
             with training.clock.timing("save"):
                 write_views(views, training.path)

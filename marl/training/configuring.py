@@ -182,6 +182,7 @@ def _check_learnable(config: Config, kind: type[Algorithm]) -> None:
         (config.recurrent and not kind.recurrent, "--memory gru", "sequences unrolled", "recurrent"),
         (config.stateful and not kind.recurrent, "--delay", "sequences unrolled", "recurrent"),
         (config.chooses_to_send and not kind.learns_to_send, "--talk-cost", "a loss for sending", "learns_to_send"),
+        (config.mechanism and not kind.learns_choices, "--mechanism", "a loss for its choices", "learns_choices"),
         (config.hears_rivals and not kind.persuades, "--talk-across-teams", "a loss for each speaker", "persuades"),
     ]
     for _, what, work, attribute in filter(operator.itemgetter(0), needs):

@@ -5,6 +5,7 @@ import torch
 
 from marl.batches import as_tensors
 from marl.policy.actor import Actor
+from marl.policy.negotiation.sending import were_sent
 from marl.rollout.rollout import Trajectory
 
 SATURATED = 0.99
@@ -26,8 +27,10 @@ def describe_actions(
     proposals = actor.proposals(actor(inputs, state, noise)[0], inputs.masks)
     for turn, shift in enumerate(proposals.diff(dim=0).norm(dim=-1), 1):
         metrics[f"round_shift/{turn}"] = shift[inputs.alive].mean().nan_to_num().item()
-    if noise.thresholds is not None:
-        metrics["talk_rate"] = (noise.thresholds < 0)[inputs.alive].float().mean().nan_to_num().item()
+    if actor.config.chooses_to_send:
+        metrics["talk_rate"] = were_sent(noise)[inputs.alive].float().mean().nan_to_num().item()
+    for name, rewards in trajectory.added_rewards.items():
+        metrics[f"reward/{name}"] = float(rewards.sum() / max(1, alive.sum()))
 
     flat = layout.to_flat(trajectory.actions)
     histograms = {f"actions/{entry}": flat[..., entry][alive & has] for entry, has in enumerate(layout.has_entry.T)}

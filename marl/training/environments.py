@@ -16,12 +16,12 @@ from marl.envs.survey import SEED, opened, random_play
 from marl.errors import UsageError
 from marl.policy.actor import Actor
 from marl.policy.negotiation.topology import needs_positions
-from marl.rollout.bonus import Bonus
 from marl.rollout.collector import Collector, CollectRequest
-from marl.rollout.exploration import Greedy
+from marl.rollout.exploration import Playing
+from marl.rollout.host import EpisodeStatistics, HostArena
 from marl.rollout.pool import batch_options
+from marl.rollout.recorder import Bonus
 from marl.rollout.rollout import Trajectory
-from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.actors import uses_positions
 from marl.runs.opponents import Opponent
 from marl.seeds import Purpose, derive_seed, seeded_globals
@@ -78,7 +78,7 @@ def common_spec(config: Config, opponents: Iterable[Opponent] = ()) -> EnvSpec:
                 "Environments trained on in turn need the same agents and spaces."
             )
     if config.observation_bonus is not None:  # a function that does not fit is refused
-        blank = first.blank(1)
+        blank = first.blank(1).to("cpu")
         Bonus(config.observation_bonus, first)(blank.leaves, blank.alive)
     changes: dict[str, Any] = {}
     _require_scorable(first, config, changes)
@@ -125,8 +125,8 @@ def warm_up_normaliser(actor: Actor, config: Config, steps: int) -> None:
     for source, kwargs in config.environments:
         options = batch_options(actor.spec, config, side_copies(config, source, WARMUP_COPIES), seed, draw=False)
         with seeded_globals(seed), build(source, kwargs, options) as batch:
-            exploration = Greedy(on_cpu, np.random.default_rng(seed))
-            collector = Collector(batch, exploration, EpisodeStatistics(batch, on_cpu, Filming()))
+            exploration = Playing(on_cpu, np.random.default_rng(seed))
+            collector = Collector(HostArena(EpisodeStatistics(batch, on_cpu, Filming()), exploration), exploration)
             seen.append(collector.collect(CollectRequest(steps, False, random_steps=steps)).trajectory)
     trajectory = Trajectory.concatenate(seen)
     actor.preprocessor.update(trajectory.inputs, trajectory.rewards if config.measures_rewards else None)

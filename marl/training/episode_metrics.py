@@ -12,10 +12,11 @@ from torch import Tensor
 
 from marl.batches import Batch
 from marl.envs.batched import BatchedEnv, TimeStep
-from marl.nn import Actor, ActorInput, Noise
-from marl.policy.memory import State
+from marl.nn import Actor
+from marl.policy.negotiation.sending import were_sent
+from marl.policy.step import Record
+from marl.rollout.host import EpisodeStatistics
 from marl.rollout.rollout import Episodes
-from marl.rollout.statistics import EpisodeStatistics
 from marl.runs.statistics import mean_interval
 from marl.viz.camera import Filming
 
@@ -60,10 +61,10 @@ class EpisodeMetrics(EpisodeStatistics):
         super().start(copies)
         self._details[copies] = Details.blank(len(copies))
 
-    def listen(self, inputs: ActorInput, state: State, noise: Noise, playing: Tensor, at_random: bool) -> None:
-        super().listen(inputs, state, noise, playing, at_random)
-        offers = noise.rates.shape[2] if noise.thresholds is None else (noise.thresholds < 0).sum(2)
-        self._details.offers += ((offers * inputs.alive).sum(1) * playing).numpy()
+    def listen(self, record: Record, playing: Tensor, at_random: bool) -> None:
+        super().listen(record, playing, at_random)
+        offers = were_sent(record.noise).numpy() & record.inputs.alive.numpy()[..., None]  # [copy, agent, round]
+        self._details.offers += offers.sum((1, 2)) * playing.numpy()
 
     def count(self, copies: np.ndarray, acted: np.ndarray, timestep: TimeStep) -> None:
         super().count(copies, acted, timestep)
@@ -73,7 +74,7 @@ class EpisodeMetrics(EpisodeStatistics):
         details.truncated[copies] |= timestep.truncated.any(1)
         for copy in copies.tolist():
             tallies = details.numbers[copy]
-            for name, values in _numbers_in(self._env.infos(copy)).items():
+            for name, values in _numbers_in(self.env.infos(copy)).items():
                 mean = sum(values) / len(values)
                 total, count, _ = tallies.get(name, (0.0, 0, 0.0))
                 tallies[name] = (total + mean, count + 1, mean)
@@ -83,7 +84,7 @@ class EpisodeMetrics(EpisodeStatistics):
         details = self._details[np.arange(len(episodes.lengths))]
         details.speakers = episodes.present[:, ~self.hidden].sum(1)
         for copy in range(len(episodes.lengths)):
-            details.walkers[copy] = self._env.walker_metrics(copy)
+            details.walkers[copy] = self.env.walker_metrics(copy)
         return Played(episodes, details)
 
 

@@ -4,12 +4,10 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from marl.config.files import version_of
 from marl.config.settings import Config, Environment
 from marl.envs.builtins import GAMES, STOCK
 from marl.envs.spec import EnvSpec
@@ -171,20 +169,20 @@ class Evaluator(Stateful):
         return False
 
     def conclude(
-        self, weights: dict[str, np.ndarray], deterministic: bool, changes: Mapping[str, Any], folder: Path, steps: int
+        self, weights: dict[str, np.ndarray], deterministic: bool, changes: Mapping[str, Any], steps: int
     ) -> Evaluation:
         """The closing score."""
         self.actor.load_weights(weights)
         environments = evaluation_environments(self._config, changes)
-        plan = replace(self._closing_plan(folder, steps), deterministic=deterministic)
+        plan = replace(self._closing_plan(steps), deterministic=deterministic)
         return evaluation_of([self.actor] * len(environments), environments, plan, changes)
 
-    def film(self, like: Evaluation, folder: Path | None = None) -> Evaluation:
-        """The first episode of that evaluation again, or of the closing score of the run in `folder`.
+    def film(self, like: Evaluation, is_closing: bool = False) -> Evaluation:
+        """The first episode of that evaluation again, or of the run's closing score.
 
         It is filmed where the run evaluates as it goes, so that all its GIFs look alike.
         """
-        plan = self._plan(1) if folder is None else self._closing_plan(folder, 0)
+        plan = self._closing_plan(0) if is_closing else self._plan(1)
         filming = Filming(1, strip=self._config.gif_strip)
         plan = replace(plan, episodes=1, filming=filming, deterministic=like.deterministic)
         return self._played(plan, like.env_changes)
@@ -219,12 +217,10 @@ class Evaluator(Stateful):
         length = self._length or (steps / training_episodes if training_episodes else math.inf)
         return Allowance(SHARE * (steps - self._last_step) + EXTRA_STEPS, length)
 
-    def _closing_plan(self, folder: Path, steps: int) -> EvaluationPlan:
+    def _closing_plan(self, steps: int) -> EvaluationPlan:
         """Its seed follows the run's, or a sweep's runs would all have the same luck."""
         config = self._config
         fewest = default_episodes(evaluation_environments(config))
-        if version_of(folder / "config.toml") == 1:  # it keeps the score that it had
-            return replace(self._plan(config.eval_episodes or fewest), seed=derive_seed(Purpose.FINAL_SCORE))
         allowance = UNLIMITED if config.eval_episodes else Allowance(_closing_steps(steps), self._length or 1, 2)
         plan = self._plan(config.eval_episodes or max(CLOSING, fewest), allowance)
         return replace(plan, seed=derive_seed(config.seed, Purpose.FINAL_SCORE))

@@ -91,7 +91,7 @@ def film_again(
 ) -> list[Path]:
     """Its first episode in each environment. Scores are never played while drawing, so this can cost only the GIF."""
     try:
-        filmed = training.evaluator.film(evaluation, training.path if is_closing else None)
+        filmed = training.evaluator.film(evaluation, is_closing)
     except Exception as error:
         training.console.notice(_failure(error))
         return []

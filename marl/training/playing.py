@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from marl.config.settings import Config, Environment
-from marl.envs.batched import BatchedEnv, BatchOptions
+from marl.envs.batched import BatchOptions
 from marl.envs.registry import build, is_batched
 from marl.envs.survey import follows_seeds
 from marl.policy.actor import Actor
 from marl.rollout.collector import Collector
 from marl.rollout.exploration import Playing
-from marl.rollout.statistics import EpisodeStatistics
+from marl.rollout.host import EpisodeStatistics, HostArena
 from marl.runs.opponents import Opponent, scored_seats
 from marl.seeds import derive_seed, seeded_globals
 from marl.training.episode_metrics import EpisodeMetrics, Played
@@ -57,14 +57,15 @@ class EvaluationPlan:
     follow_seeds: dict[str, bool] = field(default_factory=dict)
     checked: set[str] = field(default_factory=set)  # those of them that have also been played in turn
 
-    def collector(self, env: BatchedEnv, statistics: EpisodeStatistics, actor: Actor, seed: int) -> Collector:
+    def collector(self, statistics: EpisodeStatistics, actor: Actor, seed: int) -> Collector:
         sampled = np.zeros(len(actor.spec.agents), bool)
         sampled[list(self.sampling) if self.deterministic else scored_seats(actor, self.opponents)] = True
         for opponent in self.opponents:
             sampled[opponent.seats_in(actor)] = opponent.is_heard and not opponent.deterministic
         # With dice of their own, samples leave the radio's noise and the opponents' luck as they are in greedy play.
         rng, dice = np.random.default_rng(seed), np.random.default_rng([seed, 1])
-        return Collector(env, Playing(actor, rng, sampled, dice), statistics, opponents=self.opponents)
+        playing = Playing(actor, rng, sampled, dice)
+        return Collector(HostArena(statistics, playing, self.opponents), playing)
 
     def play(self, actor: Actor, environment: Environment) -> Played:
         played = Played.concatenate(list(self.in_batches(actor, environment)))
@@ -110,7 +111,7 @@ class EvaluationPlan:
             with seeded_globals(seed), build(*environment, replace(options, copies=copies, draw=draw)) as env:
                 env.seed(self.seed, done)
                 metrics = EpisodeMetrics(env, actor, filming)
-                collector = self.collector(env, metrics, actor, seed)
+                collector = self.collector(metrics, actor, seed)
                 played = metrics.played(collector.play_out(OVERRUN * self.allowance.steps_in(environment)))
             done += len(played.episodes.lengths)
             steps += collector.steps_played
@@ -126,7 +127,7 @@ class EvaluationPlan:
                 with seeded_globals(seed := derive_seed(self.seed, done)):
                     env.seed(self.seed, done)
                     if collector is None:
-                        collector = self.collector(env, metrics, actor, seed)
+                        collector = self.collector(metrics, actor, seed)
                     else:
                         collector.restart()
                     played = metrics.played(collector.play_out())

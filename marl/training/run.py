@@ -245,7 +245,7 @@ def _conclude(training: Training) -> Run:
     best = load_saved(folder, None)
     name = "latest" if training.evaluator.has_rivals else "best"
     evaluation = training.evaluator.conclude(
-        weights_of(best), best["deterministic"], best["env_changes"], folder, training.steps
+        weights_of(best), best["deterministic"], best["env_changes"], training.steps
     )
     result = {
         "format_version": FORMAT_VERSION,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from marl.algorithms import Algorithm
-from marl.algorithms.pieces import rows_in_a_piece
+from marl.algorithms.updater import rows_in_a_micro_batch
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
@@ -31,7 +31,7 @@ def require_memory(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> None
 def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[tuple[tuple[str, str], int]]:
     """What takes main memory and the flags that decide it, with its bytes. Replay sees to itself."""
     agents, (steps, updated) = len(spec.agents), kind.rows_at_once(config)
-    codes, offer = _codes(spec, config), spec.layout.width + config.message_size
+    embeddings, offer = _embedding_size(spec, config), spec.layout.width + config.message_size
     yield (
         ("networks", "--hidden, --critic-hidden or --history"),
         FLOAT * FLOATS_PER_WEIGHT * weights(spec, config, kind),
@@ -39,7 +39,7 @@ def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[
 
     rows = max(steps // config.action_repeat, count_copies(config))
     layout = spec.observation_layout
-    pictures = layout.nbytes - FLOAT * layout.vector_size if spec.convolved else 0  # bytes; a history holds codes
+    pictures = layout.nbytes - FLOAT * layout.vector_size if spec.convolved else 0  # bytes; a history holds embeddings
     row = (
         (1 + config.history) * ((layout.nbytes - pictures) // FLOAT + spec.layout.width) + config.rounds + config.hidden
     )
@@ -49,11 +49,14 @@ def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[
 
     if config.device == "cpu":  # every round's layers are kept for the gradient
         row = (
-            codes + 2 * config.hidden + config.rounds * (2 * config.hidden + 2 * offer) + config.critic_hidden // agents
+            embeddings
+            + 2 * config.hidden
+            + config.rounds * (2 * config.hidden + 2 * offer)
+            + config.critic_hidden // agents
         )
         yield (
             ("updates", "--rounds, --hidden, --batch-size or --rollout-steps"),
-            FLOAT * min(updated, rows_in_a_piece(spec)) * agents * row,
+            FLOAT * min(updated, rows_in_a_micro_batch(spec)) * agents * row,
         )
     if config.cluster in (None, "local"):
         yield ("workers", "--workers"), config.workers * WORKER
@@ -65,17 +68,17 @@ def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[
 
 def weights(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> int:
     """In the large layers of the policy and of one critic."""
-    hidden, width, codes = config.hidden, config.critic_hidden, _codes(spec, config)
+    hidden, width, embeddings = config.hidden, config.critic_hidden, _embedding_size(spec, config)
     offer = spec.layout.width + config.message_size * (config.rounds > 0)
-    policy = hidden * (codes + hidden + offer + (config.rounds > 0) * (hidden + 3 * offer))
-    memory = 2 * 3 * hidden * codes * config.recurrent
+    policy = hidden * (embeddings + hidden + offer + (config.rounds > 0) * (hidden + 3 * offer))
+    memory = 2 * 3 * hidden * embeddings * config.recurrent
     pools = config.pooled_critic or has_swarm_critic(config, config, len(spec.agents), kind.centralised)
     seen = len(spec.agents) if kind.centralised and not pools else 1
-    critic = width * (seen * codes + width) * (config.critic is None)
+    critic = width * (seen * embeddings + width) * (config.critic is None)
     return len(AgentGroups.of(spec, config)) * (policy + memory + critic)
 
 
-def _codes(spec: EnvSpec, config: Config) -> int:
+def _embedding_size(spec: EnvSpec, config: Config) -> int:
     layout = spec.observation_layout
     frame = layout.vector_size + config.hidden * bool(layout.typed or layout.pictures)
     return frame + config.history * (frame + spec.layout.width + 2) + config.hidden * config.recurrent

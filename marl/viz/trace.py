@@ -8,6 +8,7 @@ import torch
 from marl.envs.spec import EnvSpec
 from marl.nn import Actor, ActorInput, ActorOutput, Noise
 from marl.policy.memory import State
+from marl.policy.negotiation.sending import were_sent
 
 
 @torch.no_grad()
@@ -22,7 +23,7 @@ def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput
         "alive": alive,  # [copy, agent]
         "proposals": actor.proposals(output, inputs.masks).permute(1, 2, 0, 3),  # [copy, agent, round + 1, action]
         "rates": noise.rates,  # [copy, agent, round]
-        "sent": torch.ones_like(noise.rates, dtype=torch.bool) if noise.thresholds is None else noise.thresholds < 0,
+        "sent": were_sent(noise),  # [copy, agent, round]
     }
     if output.speakers is not None:
         fields["speakers"] = output.speakers.expand(*alive.shape, -1)  # [copy, agent, slot]
@@ -58,9 +59,13 @@ def trace_of(spec: EnvSpec, record: np.void) -> dict[str, dict[str, Any]]:
 
 @torch.no_grad()
 def trace(actor: Actor, inputs: ActorInput, state: State, noise: Noise) -> dict[str, dict[str, Any]]:
-    """That of a batch of one copy, with the weights of any attention."""
+    """That of a batch of one copy, with the choices of any mechanism and the weights of any attention."""
     output, _ = actor(inputs, state, noise)
     traces = trace_of(actor.spec, _records(actor, inputs, noise, output)[0])
+    if (chooser := actor.network.chooser) is not None:
+        for name, own in traces.items():
+            samples = {choice: output.choices[choice].sample[0, actor.spec.index(name)] for choice in chooser.options}
+            own["choices"] = {choice: int(sample.argmax()) for choice, sample in samples.items()}
     if (encoder := actor.network.encoder).attention is not None:
         own_steps = encoder.attention_weights(actor.preprocessor(inputs), state)[0]
         for name, own in traces.items():

@@ -185,7 +185,12 @@ class Heir(MAPPO):
     pass
 
 
-@pytest.mark.parametrize("algo", ["mappo", Heir])
+class WithItsOwnLoss(MAPPO):
+    def policy_loss(self, batch):
+        return super().policy_loss(batch)
+
+
+@pytest.mark.parametrize("algo", ["mappo", Heir, WithItsOwnLoss])
 def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the_critic_learns(algo):
     episodes = [  # each is three fragments, of which "$" is paid; and which of them move the policy
         ("...", [False, False, False]),
@@ -211,7 +216,7 @@ def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the
             list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
             after = [parameters_to_vector(each.parameters()) for each in networks]
             moved = [not torch.equal(*pair) for pair in zip(before, after, strict=True)]
-            assert moved == [policy_moves or algo is Heir, True]
+            assert moved == [policy_moves or algo is WithItsOwnLoss, True]
 
 
 def test_a_run_that_is_never_paid_says_so(train, capsys):

@@ -11,7 +11,7 @@ from torch import nn
 import marl
 from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.losses import squared_error
-from tests.helpers import BRIEF, Rig, long, rows, weights
+from tests.helpers import BRIEF, Rig, long, rows, sampled, weights
 from tests.policy.test_channel import RADIO
 from tests.policy.test_encoders import Encoder, Seeing
 from tests.stage import COMINGS_AND_GOINGS, Stage
@@ -47,7 +47,7 @@ def test_sacs_target_and_losses():
     for critics, values in ((learner.target_critics, (7, 3)), (learner.critics, (-1, 5))):
         for critic, value in zip(critics, values, strict=True):
             fix(critic.head.network.last, value)
-    noise = learner._actor_noise(6).to("cpu")
+    noise = learner._draw_noise(6).to("cpu")
     target = learner.target_q(batch, features, noise, False)
     assert target[1].tolist() == pytest.approx([20 + agent + 0.5 * (3 + 0.5 * math.log(2)) for agent in range(3)])
     loss = learner.policy_loss(ActorBatch(features, batch.actions, None), noise)
@@ -61,8 +61,8 @@ def test_sacs_samples_are_those_that_it_acts_with_and_carry_the_spreads_gradient
     head, commit = learner.actor.head, torch.full((4000, 3, 2), 0.5)
     masks = features.masks[:1].expand(4000, -1, -1, -1)
     soft, acted = (
-        learner._soft_actions(commit, masks, learner._actor_noise(4000).to("cpu")),
-        head.sample(commit, masks, learner.rng),
+        learner.soft_actions(commit, masks, learner._draw_noise(4000).to("cpu")),
+        sampled(head, commit, masks, learner.rng),
     )
     for each in (soft, acted):
         assert [each.atanh().mean().item(), each.atanh().std().item()] == pytest.approx([0.5, 0.3], abs=0.01)

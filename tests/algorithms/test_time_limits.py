@@ -7,11 +7,16 @@ from gymnasium import spaces
 
 import marl
 from marl.algorithms import PPO
-from marl.algorithms.bounds import ValueBounds
+from marl.algorithms.ddpg import target_noise
+from marl.algorithms.returns import ValueBounds
 from marl.policy.groups import AgentGroups
 from tests.coins import Coins
 from tests.helpers import BRIEF, Rig, long, rows
 from tests.stage import Stage
+
+
+def noise_for(learner):
+    return target_noise(learner.actor, 64, learner.rng, 0) if learner.name == "ddpg" else learner._draw_noise(64)
 
 
 def test_the_bounds_are_each_teams_extreme_reward_on_every_step():
@@ -69,9 +74,7 @@ def test_no_target_believes_a_wild_guess(algo, guess):
         learner.take(rollout)
         batch = learner.replay.sample(64, learner.rng).to("cpu")
         features = rig.actor.preprocessor(batch.inputs)
-        noise = (
-            (rig.actor.draw_noise(64, learner.rng),) if algo == "qmix" else (learner._target_noise(64).to("cpu"), False)
-        )
+        noise = (rig.actor.draw_noise(64, learner.rng),) if algo == "qmix" else (noise_for(learner).to("cpu"), False)
         targets = learner.target_q(batch, features, *noise)
     assert targets.min() >= 10 - 1e-3 and targets.max() <= 124 + 0.2 * (algo == "sac") + 1e-3
     assert guess < 0 or targets.max() > 120  # the last step's 62, and half of the most that could follow

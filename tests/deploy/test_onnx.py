@@ -80,7 +80,7 @@ def test_its_inputs_are_those_of_the_release_that_wrote_the_run(tmp_path):
     inputs = [(each.name, each.shape) for each in onnxruntime.InferenceSession(tmp_path / "a.onnx").get_inputs()]
     assert inputs == [
         *[("observations", [4, 3]), ("rewards", [4]), ("alive", [4])],
-        *[("memory", [4, 23]), ("masks", [4, 1, 6]), ("positions", [4, 2])],
+        *[("memory", [4, 21]), ("masks", [4, 1, 6]), ("positions", [4, 2])],
     ]
 
 

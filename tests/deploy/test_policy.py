@@ -12,11 +12,7 @@ import marl
 from marl import UsageError
 from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
-from marl.rollout.collector import Collector
-from marl.rollout.exploration import Greedy
-from marl.rollout.statistics import EpisodeStatistics
-from marl.viz.camera import Filming
-from tests.helpers import BRIEF, make_team, saved
+from tests.helpers import BRIEF, greedy_collector, make_team, saved
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage
 
 SEEN = {f"agent_{i}": np.float32([i, 1, 2]) for i in range(3)}
@@ -47,9 +43,7 @@ def test_a_loaded_policy_acts_as_it_does_in_a_collector(train, stage, action_rep
     policy = marl.load_policy(train(lambda: Stage(*stage), **BRIEF, **settings))
     collected = Fixed(*stage)
     batch = marl.make_batched(lambda: collected)
-    Collector(
-        batch, Greedy(policy._actor, np.random.default_rng(0)), EpisodeStatistics(batch, policy._actor, Filming())
-    ).play_out()
+    greedy_collector(policy._actor, batch).play_out()
     expected = np.concatenate([to_flat(stage[1], action) for step in collected.sent for action in step.values()])
     for _ in range(2):  # the second shows that reset() forgets
         np.testing.assert_allclose(play(policy, Fixed(*stage)), expected, atol=1e-6)

@@ -165,10 +165,11 @@ def test_a_policy_and_lone_agents_move_as_in_training_whether_or_not_they_hear_o
             agents[mover].revise({})
         chosen = told.act(everyone, env.rewards, agents=[mover]), untold.act({mover: seen}, {mover: reward})
         assert chosen[0] == chosen[1] == {mover: agents[mover].commit()} == {mover: expected[row]}
+        seat = rig.spec.index(mover)
         for each in (told, untold):  # the rollout sampled its moves, and histories must hold those
-            each._decision.actions[0] = torch.from_numpy(rows.actions[row])
+            each._carry.history.actions[0, seat, 0] = torch.from_numpy(rows.actions[row, seat])
         with torch.inference_mode():
-            agents[mover]._decision.actions[0, 0] = torch.from_numpy(rows.actions[row].sum(0))
+            agents[mover]._carry.history.actions[0, 0, 0] = torch.from_numpy(rows.actions[row, seat])
         env.step(move)
 
 
@@ -204,7 +205,7 @@ def test_onnxruntime_takes_turns_as_the_policy_does(train, tmp_path):
         flat, inputs["memory"] = session.run(None, inputs)
         actions = policy.act(dict.fromkeys(NAMES, np.float32([env.time])), rewards, agents=env.agents)
         assert flat[~inputs["waiting"]].item() == actions[env.agents[0]]
-        np.testing.assert_allclose(inputs["memory"][:, -17:-1], policy._decision.state["hidden"][0], atol=1e-5)
+        np.testing.assert_allclose(inputs["memory"][:, -16:], policy._carry.state["hidden"][0], atol=1e-5)
         rewards = env.step(actions)[1]
 
 

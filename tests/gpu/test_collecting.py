@@ -12,11 +12,12 @@ from gymnasium import spaces
 from PIL import Image
 
 import marl
-from marl.batches import in_numpy, leaves_of
+from marl.batches import PLAIN, in_numpy, leaves_of
 from marl.experiments import walker_ddpg, walker_ppo
 from marl.rollout.collector import CollectRequest
-from marl.rollout.device import DeviceCollector
+from marl.rollout.device import DeviceArena
 from marl.rollout.pool import LocalPool
+from marl.rollout.recorder import Recorder
 from marl.tasks.games.guessing import Relay
 from marl.training.configuring import exploration_of, saved_config
 from marl.training.notices import UNUSED_GPU
@@ -39,7 +40,7 @@ def assert_alike(here, there):
     assert (here.steps, here.cut_short) == (there.steps, there.cut_short)
     parts = [(each.trajectory, each.next_inputs, replace(each.episodes, clips=None)) for each in (here, there)]
     for own, other in zip(*map(leaves_of, in_numpy(parts)), strict=True):
-        if own is not None:
+        if type(own) not in PLAIN:
             assert (own.shape, own.dtype) == (other.shape, other.dtype)
             np.testing.assert_allclose(own, other, atol=1e-3)
 
@@ -47,7 +48,8 @@ def assert_alike(here, there):
 CASES = [
     (GAME, {"action_repeat": 3, "history": 2, "reward_split": 0.5, "observation_bonus": {"0": 2.0}}),
     (GAME, {"memory": "gru", "delay": 1, "drop_rate": 0.3, "talk_cost": 0.1, "episode_limit": 4}),
-    ("marl/junction-v0", {"topology": "nearest:2", "action_repeat": 2, "env_kwargs": {"max_cycles": 9}}),
+    # Cars are often equally far away, and each device may then choose another as the nearest.
+    ("marl/junction-v0", {"topology": "nearest:9", "action_repeat": 2, "env_kwargs": {"max_cycles": 9}}),
     ("marl/bargain-v0", {"history": 2}),
     ("marl/hunt-v0", {"algo": "qmix", "env_kwargs": {"n_agents": 1, "max_cycles": 6}}),
     slow(WALKERS, {"action_repeat": 2, "observation_bonus": "marl.tasks.gait:running_form", "episode_limit": 5}),
@@ -82,13 +84,16 @@ def test_it_collects_what_the_cpu_does(gpu, capsys, env, settings):
 )
 def test_a_decision_is_two_graphs_reads_nothing_back_and_keeps_its_shapes(standin, env, settings):
     (collector,), launched = on_both(standin, env, **settings)[1]._collectors, []
+    playing, wanted = collector._everyone, collector._numbers.new_full((), 10**6)
+    recorder = Recorder(collector._step, collector._numbers, None)
     with torch.no_grad():
-        collector.decide(False), collector.decide(False)  # in which the graphs are checked
+        for _ in range(2):  # in which the graphs are checked
+            collector.play_a_decision(playing, wanted, False, recorder)
         replays = standin.replays
         for _ in range(7):  # past the end of an episode
             standin.launched = []
             with standin.sealed():
-                collector.decide(False)
+                collector.play_a_decision(playing, wanted, False, recorder)
             launched.append(standin.launched)
     assert standin.replays == replays + 14 and all(each == launched[0] for each in launched)
 
@@ -134,7 +139,7 @@ def test_a_nan_is_reported_with_its_batch(gpu, broken, cause):
     if broken == "policy":
         weights = {name: each * np.nan if "network" in name else each for name, each in weights.items()}
     else:
-        pool._collectors[0].env.state["secrets"][3].fill_(np.nan)
+        pool._collectors[0].arena.env.state["secrets"][3].fill_(np.nan)
     with pytest.raises(marl.RunError, match=cause):
         pool.collect(weights, CollectRequest(20, False))
 
@@ -190,7 +195,7 @@ class Drift(marl.VectorEnv):
 
 def test_a_users_torch_environment_is_given_the_device_and_its_observations_stay_there(gpu):
     rig, pool = on_both(gpu, Drift)
-    env = pool._collectors[0].env
+    env = pool._collectors[0].arena.env
     assert env.begin(np.arange(0)).leaves[0].device.type == gpu.name
     for request in (CollectRequest(33, False), CollectRequest(20, True), CollectRequest(9, False)):
         here, there = (each.collect(rig.actor.weights(), request) for each in (rig.pool, pool))
@@ -210,7 +215,7 @@ def test_so_is_vmas(gpu):
 
 class Collectors(marl.Callback):
     def on_start(self, training):
-        self.kinds = {type(each) for each in getattr(training.pool, "_collectors", [])}
+        self.kinds = {type(each.arena) for each in getattr(training.pool, "_collectors", [])}
 
 
 def test_a_gpu_collects_only_where_there_are_many_copies(train, standin, monkeypatch, capsys):
@@ -220,7 +225,7 @@ def test_a_gpu_collects_only_where_there_are_many_copies(train, standin, monkeyp
     for device, copies, remark in (("meta", 4, None), ("meta", 3, "The GPU only learns"), ("cpu", 4, UNUSED_GPU)):
         train(GAME, **BRIEF | {"steps": 8, "copies": copies}, device=device, callbacks=[seen := Collectors()])
         said = capsys.readouterr().err
-        assert (seen.kinds == {DeviceCollector}) == (remark is None)
+        assert (seen.kinds == {DeviceArena}) == (remark is None)
         assert remark in said if remark else "GPU" not in said
 
 

@@ -52,7 +52,6 @@ def for_both(settings):
 
 @pytest.fixture
 def same_draws(monkeypatch):
-    monkeypatch.setattr(Replay, "_drawn_in_turn", Replay._drawn_at_once)
     monkeypatch.setattr("marl.algorithms.ddpg.ActionNoise.reset", lambda noise, copies: None)
 
 
@@ -99,7 +98,7 @@ def test_an_update_reads_nothing_back_and_launches_the_same_shapes_on_any_data(s
     updates = algorithm.updates(budget)
     next(updates), next(updates)  # in which the graphs are checked
     if algorithm.experience is not None:
-        monkeypatch.setattr("marl.algorithms.base.SAMPLED_AT_ONCE", 0)  # so that sampling is part of each
+        monkeypatch.setattr("marl.algorithms.off_policy.SAMPLED_AT_ONCE", 0)  # so that sampling is part of each
         updates = algorithm.updates(budget)
     for _ in range(2):
         standin.launched, replays = [], standin.replays
@@ -176,7 +175,7 @@ def test_a_run_stops_at_the_end_of_the_batch_that_had_a_nan(train, gpu, monkeypa
 
 @pytest.mark.parametrize("shape", [1.0, 2.5, 40.0])
 def test_gamma_draws_have_that_distribution(shape):
-    draws = gamma_draws(torch.full((20_000,), shape), np.random.default_rng(0)).numpy()
+    draws = gamma_draws(torch.full((20_000,), shape), torch.randn(5, 20_000), torch.rand(5, 20_000)).numpy()
     assert stats.kstest(draws, stats.gamma(shape).cdf).pvalue > 0.01
     assert stats.kstest(draws, stats.gamma(1.05 * shape).cdf).pvalue < 0.001
 
@@ -214,13 +213,14 @@ def test_replay_stops_growing_when_the_device_is_full_and_keeps_its_rows(standin
     assert replay.sample(8, np.random.default_rng(0)).alive.all()
 
 
-def test_samples_drawn_at_once_are_uniform_over_the_rows_in_which_somebody_acts():
+def test_samples_are_uniform_over_the_rows_in_which_somebody_acts(gpu, monkeypatch):
     rig = Rig("marl/levers-v0", algo="ddpg", copies=4)  # every other row is an episode's last
-    replay = rig.algorithm.replay
+    replay = Replay(rig.spec, 1000, 4, 1, 1, gpu.device)
     replay.add(rig.collect(20, whole_episodes=False))
-    copies, places = replay._drawn_at_once(20_000, np.random.default_rng(0))
+    monkeypatch.setattr(replay, "transitions", lambda *drawn: in_numpy(drawn))
+    copies, places = replay.sample(20_000, np.random.default_rng(0))
     counts = np.bincount(10 * copies + places)
-    assert counts[1::2].sum() < 20 and len(counts[::2]) == 20 and stats.chisquare(counts[::2]).pvalue > 0.01
+    assert not counts[1::2].any() and len(counts[::2]) == 20 and stats.chisquare(counts[::2]).pvalue > 0.01
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac", "qmix"])

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from scipy import special, stats
 
 from marl.policy.actor import Actor
-from tests.helpers import make_config, make_team
+from tests.helpers import make_config, make_team, sampled
 
 MIXED = spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([3, 2])])
 COMMIT = torch.tensor([[[0.4, 1.0, 5.0, -1.0, 0.3, 0.9, 7.0]]])
@@ -39,7 +39,7 @@ def test_log_probability_and_entropy_match_scipy(distribution):
 @torch.no_grad()
 def test_samples_follow_that_distribution(distribution):
     commit, masks = COMMIT.expand(5000, -1, -1), MASKS.expand(5000, -1, -1, -1)
-    samples = head(distribution=distribution).sample(commit, masks, np.random.default_rng(0))[:, 0].numpy()
+    samples = sampled(head(distribution=distribution), commit, masks)[:, 0].numpy()
     assert stats.kstest(samples[:, 0], density(distribution).cdf).pvalue > 0.01
     assert samples[:, 1:].mean(0) == pytest.approx([0.881, 0, 0.119, 0.354, 0.646, 0], abs=0.02)
     assert not samples[:, [2, 6]].any()
@@ -49,7 +49,7 @@ def test_samples_follow_that_distribution(distribution):
 def test_a_squashed_gaussian_is_one_before_the_tanh():
     squashed, before = head(distribution="squashed"), stats.norm(0.4, 0.3)
     commit, masks = COMMIT.expand(5000, -1, -1), MASKS.expand(5000, -1, -1, -1)
-    samples = squashed.sample(commit, masks, np.random.default_rng(0))
+    samples = sampled(squashed, commit, masks)
     assert stats.kstest(samples[:, 0, 0].atanh(), before.cdf).pvalue > 0.01
     samples[:2, 0] = torch.tensor([[-0.2, 0, 0, 1, 1, 0, 0], [1.0, 0, 0, 1, 1, 0, 0]])
     log_probs = squashed.log_prob(commit, masks, samples)

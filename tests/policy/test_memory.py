@@ -9,7 +9,7 @@ import marl
 from marl.algorithms.ddpg import target_noise
 from marl.batches import map_arrays
 from marl.policy.memory import GRU
-from tests.helpers import BRIEF, Rig, make_team, negotiate, random_inputs
+from tests.helpers import BRIEF, Rig, make_team, minibatch_of, negotiate, random_inputs
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
 
 GRU_ONLY = {"memory": "gru", "history": 0, "hidden": 8}
@@ -111,7 +111,7 @@ def test_a_ppo_minibatch_unrolls_its_sequences_to_the_values_of_single_steps():
     batch = rig.algorithm.prepare(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
     sequences = rollout.trajectory.sequences(4)
     assert sequences[[0, 3, 4]].tolist() == [[0, 1, 2, 3], [12, 13, -1, -1], [14, 15, 16, 17]]
-    picked = batch.of_sequences(sequences[[3, 1, 6]])
+    picked = minibatch_of(batch, sequences[[3, 1, 6]])
     expected = critic(batch.features, batch.critic_state)[sequences[[3, 1, 6]].T.ravel()]
     alive = picked.features.alive
     assert alive.any(1).sum() == 10

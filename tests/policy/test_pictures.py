@@ -10,7 +10,7 @@ from gymnasium import spaces
 import marl
 from marl import UsageError
 from marl.algorithms import PPO
-from marl.algorithms.augmentation import randomly_shifted, shifted
+from marl.algorithms.off_policy import randomly_shifted, shifted
 from marl.batches import leaves_of
 from marl.envs.batched import BatchOptions
 from marl.envs.pictures import Picture
@@ -19,7 +19,7 @@ from marl.envs.spec import EnvSpec
 from marl.policy.convolutions import ConvNet
 from marl.training.fitting import fitted, with_room
 from tests.envs.test_adapter import Seeing
-from tests.helpers import BRIEF, ROOT, Rig, long, make_config, rows, saved, weights
+from tests.helpers import BRIEF, ROOT, Rig, long, make_config, minibatch_of, rows, saved, weights
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage
 
 LOOKOUT = f"{ROOT}/envs/lookout.py:Lookout"
@@ -121,7 +121,7 @@ def test_a_frame_is_held_once_and_convolved_once_and_an_absent_agents_not_at_all
     assert [each.shape for each in leaves_of(trajectory) if getattr(each, "dtype", 0) == np.uint8] == [(28, 4, 9, 7, 3)]
     batch = rig.algorithm.prepare(trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
     counts = frames_convolved(rig.actor)
-    metrics = rig.algorithm.policy_loss(batch.of_sequences(trajectory.sequences(3)))[1]
+    metrics = rig.algorithm.policy_loss(minibatch_of(batch, trajectory.sequences(3)))[1]
     assert sum(counts) == trajectory.inputs.alive.sum(0) @ [2, 2, 1, 0]
     assert metrics["ratio_error"] < 1e-4  # so the codes that it unrolls are those that it acted on
 

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from gymnasium import spaces
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from marl.algorithms import base
+from marl.algorithms import OffPolicy, base
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.nn import Critic
@@ -90,9 +92,13 @@ class Tally(TorchDispatchMode):
         return result
 
 
+def uncaptured(capture, function, device, **options):
+    return capture(function, device, enabled=False)
+
+
 def an_update(rig, rollout):
     learner = rig.algorithm
-    if isinstance(learner, base.OffPolicy):
+    if isinstance(learner, OffPolicy):
         learner.take(rollout)
         return learner.update(next(learner.sample(1)).to("cpu"))
     return next(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
@@ -107,7 +113,7 @@ def test_the_values_that_an_update_computes_grow_no_faster_than_the_agents(monke
             an_update(rig, rollout)
         return tally.values
 
-    monkeypatch.setattr(base, "capture", lambda function, *_: lambda *given: function(*base.as_tensors(given, "cpu")))
+    monkeypatch.setattr("marl.algorithms.base.capture", functools.partial(uncaptured, base.capture))
     assert values(150) <= 5 * values(30)
     if algo == "maddpg":
         assert values(150, swarm_critic=False) > 10 * values(30, swarm_critic=False)
@@ -115,10 +121,10 @@ def test_the_values_that_an_update_computes_grow_no_faster_than_the_agents(monke
 
 @pytest.mark.parametrize("memory", ["stack", "gru"])
 @pytest.mark.parametrize("algo", ["maddpg", "qmix", "mappo"])
-def test_an_update_in_pieces_is_the_update_of_the_whole(monkeypatch, algo, memory):
-    def gradients(piece):
+def test_an_update_in_micro_batches_is_the_update_of_the_whole(monkeypatch, algo, memory):
+    def gradients(rows):
         torch.manual_seed(0)
-        monkeypatch.setattr(base, "rows_in_a_piece", lambda _: piece)
+        monkeypatch.setattr("marl.algorithms.updater.rows_in_a_micro_batch", lambda _: rows)
         actions = spaces.Discrete(3) if algo == "qmix" else spaces.Box(-1, 1, (2,))
         settings = {"algo": algo, "memory": memory, "rounds": 1, "sequence_length": 2, "n_step": 2, "policy_delay": 1}
         rig = Rig(lambda: Stage(COMINGS_AND_GOINGS, actions), **BRIEF, **settings, minibatches=1, critic_lr=1e-9)

@@ -11,7 +11,7 @@ from marl.envs.actions import ActionLayout
 from marl.policy.distributions import ActionHead
 from marl.policy.groups import AgentGroups
 from tests.coins import Coins
-from tests.helpers import BRIEF, ROOT, long, make_config
+from tests.helpers import BRIEF, ROOT, long, make_config, sampled
 
 WIDE = spaces.MultiDiscrete([300, 2, 2, 3, 2])
 UNLIKE = [spaces.Discrete(500), spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiBinary(30)])]
@@ -45,11 +45,12 @@ def test_packed_choices_give_what_padded_ones_do(actions):
     np.testing.assert_array_equal(packed.padded(ours[1].numpy()), masks)
     for method in ("greedy", "squash"):
         torch.testing.assert_close(getattr(heads[0], method)(*ours), pack(getattr(heads[1], method)(commit, masks)))
-    sample = heads[1].sample(commit, masks, np.random.default_rng(0))
+    sample = sampled(heads[1], commit, masks)
     torch.testing.assert_close(heads[0].log_prob(*ours, pack(sample)), heads[1].log_prob(commit, masks, sample))
     torch.testing.assert_close(heads[0].entropy(*ours), heads[1].entropy(commit, masks))
     np.testing.assert_array_equal(packed.to_flat(pack(sample).numpy()), padded.to_flat(sample.numpy()))
-    drawn = packed.one_hots(heads[0].noisy(*ours, torch.zeros(()), 0.5, np.random.default_rng(0)))
+    draws = heads[0].draw_around(len(commit), 0.0, np.random.default_rng(0), epsilon=0.5).to("cpu")
+    drawn = packed.one_hots(heads[0].noisy(*ours, draws))
     assert not (drawn * ~ours[1]).any() and drawn.sum() == masks.any(-1).sum() * 1.0
 
 

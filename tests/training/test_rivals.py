@@ -13,7 +13,7 @@ from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.ddpg import actor_noise
 from marl.cli import main
 from tests.deploy.test_agent import largest_difference, stirred
-from tests.helpers import BRIEF, Rig, long, make_team, negotiate, random_inputs, rows, saved
+from tests.helpers import BRIEF, Rig, long, make_team, minibatch_of, negotiate, random_inputs, rows, saved
 from tests.policy.test_channel import RADIO, heard_by
 from tests.policy.test_exchange import influence
 from tests.stage import Stage
@@ -115,7 +115,7 @@ def test_a_teams_gradient_follows_its_own_stake_in_a_rivals_action_and_never_the
     own = learner.policy_optimiser._team_of == 0
     if algo == "ppo":
         batch = learner.prepare(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
-        batch = batch.of_sequences(rollout.trajectory.sequences(4))
+        batch = minibatch_of(batch, rollout.trajectory.sequences(4))
     else:
         learner.take(rollout)
         sample = next(learner.sample(1)).to("cpu")
@@ -131,7 +131,8 @@ def test_a_teams_gradient_follows_its_own_stake_in_a_rivals_action_and_never_the
             return learner.policy_optimiser.gradient(
                 learner.policy_loss(batch)[0] if algo == "ppo" else learner.policy_loss(batch, noise)
             )[own]
-        return (learner._gradients_of(batch)[1][0] if algo == "ppo" else learner._policy_gradient(batch, noise)[1])[own]
+        updater, given = (learner.updater, [batch]) if algo == "ppo" else (learner.policy_updater, [sample, noise])
+        return updater._differentiate(*given).by_optimiser["policy"][own]
 
     first = gradient()
     persuasion = first - gradient(persuading=False)

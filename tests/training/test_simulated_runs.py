@@ -10,16 +10,13 @@ import marl
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.nn import Actor
-from marl.rollout.collector import Collector
-from marl.rollout.exploration import Greedy
-from marl.rollout.statistics import EpisodeStatistics
 from marl.runs import checkpoints, tensorfile
 from marl.training import gifs
 from marl.training.environments import common_spec
 from marl.training.evaluation import Evaluator
 from marl.viz import recordings
 from marl.viz.camera import Filming, Footage
-from tests.helpers import BRIEF, make_config, rows
+from tests.helpers import BRIEF, greedy_collector, make_config, rows
 from tests.viz.test_gifs import play
 
 WALKERS, STOCK = "marl/multiwalker-v0", "sisl/multiwalker-v10"
@@ -58,8 +55,7 @@ def test_states_drawn_later_give_the_frames_that_drawing_at_once_does(monkeypatc
 
     def filmed(at_once):
         with build(WALKERS, {}, BatchOptions(copies=2, episode_limit=9)) as env:
-            statistics = EpisodeStatistics(env, actor, Filming(1, traces=at_once))
-            return Collector(env, Greedy(actor, np.random.default_rng(0)), statistics).play_out().clips
+            return greedy_collector(actor, env, Filming(1, traces=at_once)).play_out().clips
 
     later, at_once = pickle.loads(pickle.dumps(filmed(False))), filmed(True)
     assert isinstance(later[0], Footage) and at_once[0].frames != at_once[1].frames

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from marl.algorithms import DDPG, OffPolicy, Transitions
 from marl.algorithms.actor_critic import LossNoise
-from marl.algorithms.base import Metrics
-from marl.algorithms.ddpg import actor_noise, smoothed_actions, target_noise
+from marl.algorithms.ddpg import actor_noise, smoothed, target_noise
+from marl.algorithms.updater import Metrics
 from marl.config.settings import Config
 from marl.integrations.machin.bridge import MachinAlgorithm, Model, algorithms, require_finite, team_mean
 from marl.nn import Actor, Critic
@@ -36,7 +36,8 @@ class TargetActor(Model):
         self.noisy = noisy
 
     def forward(self, features: Features, noise: LossNoise) -> Tensor:
-        return smoothed_actions(self.network, features, {}, noise, self.noisy) * features.acts[..., None]
+        commit = self.network(features, {}, noise.exchange)[0].commit
+        return smoothed(self.network.head, commit, features.masks, noise, self.noisy) * features.acts[..., None]
 
 
 class TeamCritic(Model):

@@ -13,7 +13,7 @@ EXACT = 32  # bits: a float32
 class Quantiser(nn.Module):
     """Each value takes the middle of one of 2^bits equal steps of its range. Gradients pass as if it did not.
 
-    An offer's values lie between their `lows` and 1. Shared codes have no bounds, so their steps are a sigmoid's.
+    An offer's values lie between their `lows` and 1. Shared embeddings have no bounds, so their steps are a sigmoid's.
     """
 
     lows: Tensor
@@ -51,7 +51,7 @@ class Channel:
         """[*shape, slot] bool. A channel that loses nothing needs no slots."""
         return rng.random((*shape, slots)) >= self.drop_rate if self.drop_rate else np.empty((*shape, 0), bool)
 
-    def draw_static(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray | None:
+    def draw_interference(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray | None:
         return rng.standard_normal(shape, np.float32) if self.rival_noise else None
 
     def in_range(self, neighbours: Neighbours, listeners: Tensor, speakers: Tensor) -> Neighbours:
@@ -61,11 +61,10 @@ class Channel:
         squares = (neighbours.gather(speakers) - listeners[:, :, None]).square().sum(-1)
         return Neighbours(neighbours.index, neighbours.audible & (squares <= self.range**2 * (1 + 1e-6)))
 
-    def noisy(self, heard: Tensor, static: Tensor | None, rivals: Tensor | None) -> Tensor:
+    def noisy(self, heard: Tensor, interference: Tensor, rivals: Tensor | None) -> Tensor:
         """[copy, agent, slot, value]. `rivals` [..., slot, 1] is true where the speaker is on another team."""
-        if static is None:
-            return heard
-        return heard + static * (self.noise if rivals is None else torch.where(rivals, self.rival_noise, self.noise))
+        deviation = self.noise if rivals is None else torch.where(rivals, self.rival_noise, self.noise)
+        return heard + interference * deviation
 
 
 class DelayLine:

@@ -24,18 +24,18 @@ class Proposal(Batch):
     """Where an agent stands between two rounds."""
 
     z: Tensor  # [copy, agent, value]: an unsquashed action and message, or a baseline's hidden state
-    codes: Tensor  # [copy, agent, code]: what the agent knows
+    embeddings: Tensor  # [copy, agent, embedding]: what the agent knows
     prepared: Tensor  # the part of a revision that depends on that alone
-    window: Tensor | None = None  # what it shares in place of its codes, under --memory attention
+    window: Tensor | None = None  # what it shares in place of its embeddings, under --memory attention
 
 
 @dataclass(frozen=True)
 class Shape:
     """What a protocol is built around."""
 
-    codes: int
+    embeddings: int
     actions: int
-    shared: int  # values that arrive after each offer: codes, and whether it is a rival's
+    shared: int  # values that arrive after each offer: embeddings, and whether it is a rival's
     slots: int  # for neighbours
     ordered: bool  # a slot has a meaning: left or right
 
@@ -48,7 +48,7 @@ class Protocol(typing.Protocol):
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None: ...
 
-    def propose(self, codes: Tensor) -> Proposal: ...
+    def propose(self, embeddings: Tensor) -> Proposal: ...
 
     def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
         """The offer, within -1 and 1. `squash` makes that of an action with a message after it."""

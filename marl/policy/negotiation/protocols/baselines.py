@@ -23,16 +23,16 @@ class _Messages(nn.Module):
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape, pooled: int) -> None:
         super().__init__()
         hidden = config.hidden
-        self.context, self.first = GroupLinear(groups, shape.codes, hidden), GroupLinear(groups, hidden, hidden)
+        self.context, self.first = GroupLinear(groups, shape.embeddings, hidden), GroupLinear(groups, hidden, hidden)
         self.decoder = GroupLinear(groups, hidden, shape.actions, gain=0.1)
         if config.rounds:
             self.speak = GroupLinear(groups, hidden, config.message_size, gain=1.0)
             self.think = GroupLinear(groups, hidden, hidden, gain=1.0)
             self.listen = GroupLinear(groups, pooled + 1, hidden)
 
-    def propose(self, codes: Tensor) -> Proposal:
-        first = self.first(self.context(codes).relu()).relu()
-        return Proposal(first, codes, first)
+    def propose(self, embeddings: Tensor) -> Proposal:
+        first = self.first(self.context(embeddings).relu()).relu()
+        return Proposal(first, embeddings, first)
 
     def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
         return self.speak(proposal.z).tanh()

@@ -15,7 +15,7 @@ from marl.policy.negotiation.protocols import IMPOSSIBLE, Proposal, Shape
 class Sizes:
     context: int
     offer: int  # the proposal, then the message
-    heard: int  # an offer, any shared codes and, between teams, 1 for a rival
+    heard: int  # an offer, any shared embeddings and, between teams, 1 for a rival
     neighbours: int
 
 
@@ -26,13 +26,13 @@ class Negotiate(nn.Module):
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         super().__init__()
-        self.proposed, self.revises, codes = shape.actions, config.rounds > 0, shape.codes
+        self.proposed, self.revises, embeddings = shape.actions, config.rounds > 0, shape.embeddings
         parts = [shape.actions, config.message_size * self.revises]
         hidden, offer = config.hidden, sum(parts)
         # Actions start near the middle of their range. Messages start loud, so that listening pays at once.
         gain = torch.tensor([0.1, 1.0]).repeat_interleave(torch.tensor(parts))
 
-        self.context = GroupLinear(groups, codes, hidden)
+        self.context = GroupLinear(groups, embeddings, hidden)
         self.proposer = (
             GroupMLP(groups, [hidden, hidden, offer], gain)
             if config.proposer is None
@@ -46,9 +46,9 @@ class Negotiate(nn.Module):
                 else OwnReviser(groups, "reviser", config.reviser, [(sizes,)] * len(groups), offer)
             )
 
-    def propose(self, codes: Tensor) -> Proposal:
-        context = self.context(codes).relu()
-        return Proposal(self.proposer(context), codes, self.reviser.prepare(context) if self.revises else context)
+    def propose(self, embeddings: Tensor) -> Proposal:
+        context = self.context(embeddings).relu()
+        return Proposal(self.proposer(context), embeddings, self.reviser.prepare(context) if self.revises else context)
 
     def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
         return squash(proposal.z)

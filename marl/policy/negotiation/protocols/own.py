@@ -13,10 +13,10 @@ from marl.policy.negotiation.protocols import Proposal, Shape
 
 @dataclass(frozen=True)
 class ProtocolSizes:
-    codes: int  # what an agent knows
+    codes: int  # the size of an agent's embedding
     hidden: int
     message: int
-    heard: int  # a message, any shared codes and, between teams, 1 for a rival
+    heard: int  # a message, any shared embeddings and, between teams, 1 for a rival
     neighbours: int
     actions: int
 
@@ -29,15 +29,15 @@ class OwnProtocol(PerGroup):
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         message = config.message_size
         self.sizes = ProtocolSizes(
-            shape.codes, config.hidden, message, message + shape.shared, shape.slots, shape.actions
+            shape.embeddings, config.hidden, message, message + shape.shared, shape.slots, shape.actions
         )
         super().__init__(groups, "protocol", config.protocol, [(self.sizes,)] * len(groups), None)
         for name in ("propose", "send", "revise", "commit"):
             if not callable(getattr(self.members[0], name, None)):
                 raise UsageError(f"Your protocol has no method {name}. It needs propose, send, revise and commit.")
 
-    def propose(self, codes: Tensor) -> Proposal:
-        return Proposal(self(codes), codes, codes)
+    def propose(self, embeddings: Tensor) -> Proposal:
+        return Proposal(self(embeddings), embeddings, embeddings)
 
     def send(self, proposal: Proposal, squash: Callable[[Tensor], Tensor]) -> Tensor:
         return self._step("send", self.sizes.message, proposal.z).tanh()

@@ -1,0 +1,75 @@
+"""Values and advantages along a trajectory, in which agents come and go."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl.algorithms.returns import generalised_advantages
+from marl.batches import map_arrays
+from marl.config.settings import Config
+from marl.nn import ActorInput, Critic
+from marl.policy.encoders import Features
+from marl.policy.groups import TeamMean
+from marl.policy.memory import State
+from marl.rollout.rollout import PADDING, Trajectory
+
+
+def values_along(
+    critic: Critic, trajectory: Trajectory, features: Features, carried: State, at_once: int
+) -> tuple[Tensor, State, State]:
+    """The critic's output for each row, with its state before that row and after it.
+
+    Collectors do not run the critic, so it is unrolled here. `carried` has each copy's state, and is moved on.
+    """
+    if not carried:
+        starts = range(0, len(features.alive), at_once)
+        return torch.cat([critic(features[start : start + at_once], {}) for start in starts]), {}, {}
+    table = trajectory.sequences()  # [copy, step]
+    rows = table.T.ravel()
+    firsts, lasts = table[:, 0], table.max(1)
+    copies = trajectory.copies[firsts]
+    first_state = state = map_arrays(lambda part: part[copies], carried)
+    at_once = len(table) * max(1, at_once // len(table))  # whole steps
+    parts = []
+    for start in range(0, len(rows), at_once):
+        own = rows[start : start + at_once]
+        steps = features[own]
+        steps.alive[own == PADDING] = False
+        embeddings, states = critic.encoder(steps, state)
+        parts.append((critic.head(embeddings, steps, None), states))
+        state = map_arrays(lambda part: part[-len(table) :], states)
+    in_order = np.argsort(rows)[np.count_nonzero(rows == PADDING) :]
+    values, after = map_arrays(lambda *each: torch.cat(each)[in_order], *parts)
+    before = map_arrays(lambda part: part.roll(1, 0), after)
+    for name, part in carried.items():
+        before[name][firsts] = first_state[name]
+        part[copies] = after[name][lasts]
+    return values, before, after
+
+
+def advantages_of(
+    trajectory: Trajectory,
+    next_inputs: ActorInput,
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    config: Config,
+    gae_lambda: float,
+    team_mean: TeamMean,
+) -> Tensor:
+    """GAE for each agent, [row, agent]. One that has terminated has no future but its share of its team's."""
+    alive, copies = trajectory.inputs.alive, trajectory.copies
+    same_copy = torch.cat([copies[1:] == copies[:-1], trajectory.ended.new_zeros(1)])[:, None]
+    after_leaving = torch.zeros_like(values)
+    if config.reward_sharing:
+        next_alive = alive.roll(-1, 0)
+        next_alive[trajectory.needs_bootstrap] = next_inputs.alive
+        goes_on = same_copy & (team_mean(next_alive.float(), next_alive) > 0)
+        team_next = team_mean(next_values, next_alive | trajectory.truncated)
+        team_advantages = generalised_advantages(
+            team_mean(rewards, alive), team_mean(values, alive), team_next, goes_on, config.discount, gae_lambda
+        )
+        after_leaving = config.reward_sharing * (team_next + gae_lambda * goes_on * team_advantages.roll(-1, 0))
+    continues = alive & ~trajectory.terminated & ~trajectory.truncated & same_copy
+    next_values = next_values.where(~trajectory.terminated, after_leaving)
+    return generalised_advantages(rewards, values, next_values, continues, config.discount, gae_lambda)
