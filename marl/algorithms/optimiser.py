@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from marl.capture import capture
 from marl.errors import RunError
 from marl.policy.groups import NO_GROUP, AgentGroups, group_of_each_weight
 from marl.state import Stateful
 
-_ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False, "fused": True}
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
@@ -25,8 +27,8 @@ class WeightVector:
 
     def __init__(self, module: nn.Module) -> None:
         parameters = list(module.parameters())
-        self._vector = parameters[0].new_zeros(sum(map(Tensor.numel, parameters)))
-        parts = self._vector.split([parameter.numel() for parameter in parameters])
+        self.vector = parameters[0].new_zeros(sum(map(Tensor.numel, parameters)))
+        parts = self.vector.split([parameter.numel() for parameter in parameters])
         self._pairs = [(parameter, part.view_as(parameter)) for parameter, part in zip(parameters, parts, strict=True)]
         for parameter, part in self._pairs:
             parameter.data = part.copy_(parameter.detach())
@@ -36,7 +38,7 @@ class WeightVector:
         for parameter, part in self._pairs:
             if parameter.data_ptr() != part.data_ptr():
                 parameter.data = part.copy_(parameter.detach())
-        return self._vector
+        return self.vector
 
     def move_towards(self, other: "WeightVector", rate: float) -> None:
         """How a target network follows its original."""
@@ -44,7 +46,7 @@ class WeightVector:
 
 
 class Optimiser(Stateful):
-    """torch.optim's Adam, through its kernel: the class imports torch's compiler, for a second and 70 MB.
+    """Adam, through torch's function for it: the class imports torch's compiler, for a second and 70 MB.
 
     Gradients and moments are each one vector, in the order of the module's parameters.
     """
@@ -54,71 +56,64 @@ class Optimiser(Stateful):
     _square_decay = 0.999
 
     def __init__(self, name: str, module: nn.Module, groups: AgentGroups, max_grad_norm: float | None) -> None:
-        self.name, self._limit, self.steps = name, max_grad_norm, 0
+        self.name = name
+        self.steps = 0
+        self.weights = WeightVector(module)
+        self.exp_avg = torch.zeros_like(self.weights.get())
+        self.exp_avg_sq = torch.zeros_like(self.exp_avg)
+        self._limit = max_grad_norm
         self._parameters = list(module.parameters())
         self._learned = [parameter for parameter in self._parameters if parameter.requires_grad]
-        owners, device = group_of_each_weight(module), self._parameters[0].device
-        self.weights = WeightVector(module)
-        self.exp_avg, self.exp_avg_sq = (torch.zeros(len(owners), device=device) for _ in range(2))
-        self._counter, self._rate = (torch.zeros((), device=device) for _ in range(2))
-        self._fault = torch.zeros(2, device=device)  # off the CPU: the first loss and length that were not finite
-        self._queued: Callable[..., None] | None = None
+        # As tensors, these can change under a capture.
+        self._counter = self.exp_avg.new_zeros(())
+        self._rate = self.exp_avg.new_zeros(())
+        self._fault = self.exp_avg.new_zeros(2)  # off the CPU: the first loss and length that were not finite
+        self._routine_step: Callable[..., None] | None = None
         # On a gradient, it keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
         self._tiny = torch.cat(
             [each.new_full((each.numel(),), 1e-16 * each.requires_grad) for each in self._parameters]
         )
         # Weights that belong to no group serve every team, and are clipped as one more.
         self._teams = len(groups.teams)
-        self._team_of = torch.as_tensor(groups.team_of_group)[owners].where(owners != NO_GROUP, self._teams).to(device)
+        owners = group_of_each_weight(module)
+        team_of = torch.as_tensor(groups.team_of_group)[owners].where(owners != NO_GROUP, self._teams)
+        self._team_of = team_of.to(self.exp_avg.device)
 
     def minimise(self, loss: Tensor, learning_rate: float) -> float | Tensor:
         """One optimiser step. Returns the value of `loss`, which off the CPU is still a tensor."""
-        return self.step(loss, self.gradient(loss), learning_rate)
-
-    def gradient_by_team(self, losses: Sequence[Tensor]) -> Tensor:
-        """Each team's weights get the gradient of its own loss alone."""
-        parts = [self.gradient(loss, True).where(self._team_of == team, 0) for team, loss in enumerate(losses)]
-        return sum(parts[1:], parts[0])
+        self.step(loss.detach(), self.gradient(loss), learning_rate)
+        return loss.item() if loss.is_cpu else loss.detach()
 
     def gradient(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
         learned = iter(torch.autograd.grad(loss, self._learned, retain_graph=retain_graph, materialize_grads=True))
         parts = [next(learned) if part.requires_grad else torch.zeros_like(part) for part in self._parameters]
         return torch.cat([part.reshape(-1) for part in parts])
 
-    def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> float | Tensor:
+    def gradient_by_team(self, losses: Sequence[Tensor]) -> Tensor:
+        """Each team's weights get the gradient of its own loss alone."""
+        parts = [self.gradient(loss, True).where(self._team_of == team, 0) for team, loss in enumerate(losses)]
+        return sum(parts[1:], parts[0])
+
+    def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> None:
         """A NaN raises, and never reaches the weights."""
-        if not gradient.is_cpu:
-            return self._queue(torch.as_tensor(loss).detach().reshape(()).to(gradient), gradient, learning_rate)
-        value, length = loss.item() if isinstance(loss, Tensor) else loss, gradient.dot(gradient).item() ** 0.5
-        self._require_finite(value, length)
-        if self._limit is not None and length > self._limit:
-            gradient *= self._limit / length if self._teams == 1 else self._team_factors(gradient, self._limit)
-        self._count()
-        self._descend(self.weights.get(), gradient.add_(self._tiny), learning_rate)
-        return value
+        self._counter.fill_(self.steps)
+        self._rate.fill_(learning_rate)
+        self.steps += 1
+        weights = self.weights.get()  # a graph would not notice a parameter that has moved
+        if weights.is_cpu:
+            self._step(loss, gradient)
+            return
+        if self._routine_step is None:
+            self._routine_step = capture(self._step, gradient.device, changes=self._changing())
+        (self._routine_step if self._is_routine else self._step)(
+            torch.as_tensor(loss).reshape(()).to(gradient), gradient
+        )
+        if not self.is_checked_later:
+            self.require_finite()
 
     def require_finite(self) -> None:
         """This waits for the device, so a run calls it once a batch."""
         self._require_finite(*self._fault.cpu().tolist())
-
-    def _require_finite(self, value: float, length: float) -> None:
-        if not math.isfinite(value + length):
-            what = f"loss is {value}" if not math.isfinite(value) else f"gradient's length is {length}"
-            raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
-
-    def _count(self) -> None:
-        self.steps += 1
-        self._counter.fill_(self.steps)
-
-    def _queue(self, loss: Tensor, gradient: Tensor, learning_rate: float) -> Tensor:
-        self._count()
-        self._rate.fill_(learning_rate)
-        self.weights.get()  # a graph would not notice a parameter that has moved
-        self._queued = self._queued or capture(self._step_unseen, gradient.device, changes=self._changing())
-        (self._queued if self._is_routine else self._step_unseen)(loss, gradient)
-        if not self.is_checked_later:
-            self.require_finite()
-        return loss
 
     @property
     def _is_routine(self) -> bool:
@@ -126,22 +121,33 @@ class Optimiser(Stateful):
         return True
 
     def _changing(self) -> list[Tensor]:
-        return [self.weights.get(), self.exp_avg, self.exp_avg_sq, self._fault]
+        return [self.weights.vector, self.exp_avg, self.exp_avg_sq, self._counter, self._fault]
 
-    def _step_unseen(self, loss: Tensor, gradient: Tensor) -> None:
-        """With no branch on a value."""
+    def _step(self, loss: Any, gradient: Tensor) -> None:
         length = gradient.dot(gradient).sqrt()
-        self._fault.copy_(torch.stack([loss, length]).where(self._fault.isfinite().all(), self._fault))
+        gradient = self._screened(loss, length, gradient)
         if self._limit is not None:
-            alone = (self._limit / length).clamp(max=1)
-            gradient = gradient * (alone if self._teams == 1 else self._team_factors(gradient, self._limit))
-        self._descend(self.weights.get(), gradient.where(self._fault.isfinite().all(), 0) + self._tiny, self._rate)
+            lengths = length if self._teams == 1 else self._lengths_by_team(gradient)
+            gradient = gradient * (self._limit / lengths.nan_to_num()).clamp(max=1)
+        self._descend(self.weights.vector, gradient + self._tiny)
 
-    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
-        tensors = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq]
-        torch._fused_adam_(*tensors, [], [self._counter], lr=learning_rate, beta2=self._square_decay, **_ADAM)
+    def _screened(self, loss: Any, length: Tensor, gradient: Tensor) -> Tensor:
+        """On the CPU a NaN raises at once. Elsewhere it is noted, and from then on the gradient is zero."""
+        if gradient.is_cpu:
+            self._require_finite(float(loss), float(length))
+            return gradient
+        self._fault.copy_(torch.stack([loss, length]).where(self._fault.isfinite().all(), self._fault))
+        return gradient.where(self._fault.isfinite().all(), 0)
 
-    def _team_factors(self, gradient: Tensor, limit: float) -> Tensor:
-        """One team's large gradient must not shrink another's."""
-        lengths = gradient.new_zeros(self._teams + 1).index_add_(0, self._team_of, gradient.square()).sqrt()
-        return (limit / lengths).clamp(max=1)[self._team_of]
+    def _require_finite(self, loss: float, length: float) -> None:
+        if not math.isfinite(loss + length):
+            what = f"loss is {loss}" if not math.isfinite(loss) else f"gradient's length is {length}"
+            raise RunError(f"The {self.name} {what}. Try a lower --{self.name}-lr or --reward-scale.")
+
+    def _lengths_by_team(self, gradient: Tensor) -> Tensor:
+        """For each weight. One team's large gradient must not shrink another's."""
+        return gradient.new_zeros(self._teams + 1).index_add_(0, self._team_of, gradient.square()).sqrt()[self._team_of]
+
+    def _descend(self, weights: Tensor, gradient: Tensor) -> None:
+        tensors: Any = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq], [], [self._counter]
+        adam(*tensors, lr=self._rate, beta2=self._square_decay, **_ADAM)

@@ -147,7 +147,7 @@ class Agent:
         reward: float | None = None,
         info: Mapping | None = None,
         *,
-        early: bool = False,
+        early: bool | None = None,
         waiting: bool = False,
     ) -> bytes:
         """The first offer. `reward` came with this observation.
@@ -166,6 +166,8 @@ class Agent:
         if is_newcomer(info):
             self.reset()
         seen = team.map(lambda each: each[:, self._seat : self._seat + 1])
+        if early is None:  # with turns, it cannot tell whether another has waited since it last acted
+            early = self._spec.has_turns
         elapsed = self._actor.config.action_repeat if early else 1
         self._percept = Percept(seen, self._paid(reward), np.zeros((1, 1), bool), elapsed)
         self._opening, self._said, self._levels = self._propose(self._carry, self._percept)

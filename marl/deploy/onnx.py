@@ -103,9 +103,12 @@ class _TeamGraph(nn.Module):
         masks = layout.from_padded(inputs["masks"]) & torch.as_tensor(layout.exists[actor.seats]) & alive[:, None, None]
         places = inputs["positions"]
         seen = Observation(actor.leaves_of(inputs["observations"]), alive, masks, places, places, inputs["waiting"])
-        departed, is_early = (inputs["memory"][:, :FLAGS] != 0).unbind(1)
-        elapsed = 1 + (actor.config.action_repeat - 1) * is_early.float()
-        return Percept(seen, inputs["rewards"], departed, elapsed).map(lambda each: each[None])
+        departed, early = inputs["memory"][:, :FLAGS].unbind(1)
+        elapsed = 1 + (actor.config.action_repeat - 1) * self._is_early(early).float()
+        return Percept(seen, inputs["rewards"], departed > 0, elapsed).map(lambda each: each[None])
+
+    def _is_early(self, flag: Tensor) -> Tensor:
+        return flag > 0
 
     def _in_units(self, encoded: Tensor) -> Tensor:
         layout, seats = self.actor.spec.layout, self.actor.seats
@@ -149,6 +152,10 @@ class _AgentGraph(_TeamGraph):
         audible = torch.ones(exchange.rounds, exchange.topology.slots, dtype=torch.bool)
         heard = torch.zeros(*audible.shape, exchange.width + exchange.hears_rivals)
         return super()._every_input() | {"positions": torch.zeros(1, 0), "heard": heard, "audible": audible}
+
+    def _is_early(self, flag: Tensor) -> Tensor:
+        """As in `Agent.propose`, where 1, 0 and -1 stand for True, None and False."""
+        return flag >= 0 if self.actor.spec.has_turns else flag > 0
 
     def _takes(self, name: str) -> bool:
         return name != "alive" and super()._takes(name)  # a lone agent is there whenever it is run

@@ -136,7 +136,7 @@ class Recorder:
         """What the step would have decided from next, had the episode and the batch gone on."""
         by_decision = needs_bootstrap.view(len(self._rows), -1)
         decisions = _places(by_decision.any(1)).tolist() or [0]
-        needed = _places(by_decision[decisions].flatten())
+        needed = _places(torch.cat([by_decision[decision] for decision in decisions]))
         joined = _joined([self._afterwards[decision] for decision in decisions])
         carry, outcome = map_arrays(lambda part: take(part, needed), joined)
         cut = _places(needs_bootstrap)

@@ -179,7 +179,7 @@ class GraphAgent:
 
     def propose(self, observation, reward, info, early, waiting):
         inputs = self.inputs
-        inputs["memory"][0, :2] = info["newcomer"], early
+        inputs["memory"][0, :2] = info["newcomer"], 1 if early else -1
         given = {"observations": observation, "rewards": reward or 0, "masks": info["action_mask"][1]}
         for name, value in (given | {"waiting": waiting, "audible": False}).items():
             if name in inputs:

@@ -61,7 +61,7 @@ def test_a_squashed_gaussian_is_one_before_the_tanh():
 @torch.no_grad()
 def test_a_squashed_ratio_stays_1_where_the_tanh_is_flat_and_the_action_cannot_change():
     squashed, far = head(distribution="squashed"), torch.tensor([30.0, 0, 0, 0, 0, 0, 0])
-    sample = squashed.sample(COMMIT + far, MASKS, np.random.default_rng(0))
+    sample = sampled(squashed, COMMIT + far, MASKS)
     before, after = (squashed.log_prob(COMMIT + k * far, MASKS, sample) for k in (1, 0.9))
     assert sample[0, 0, 0] > 0.999 and before == after > -10
 

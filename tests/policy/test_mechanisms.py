@@ -37,7 +37,7 @@ class Shifts(marl.VectorEnv):
 
 
 class Rest(marl.nn.Mechanism):
-    choices, pay = {"rest": 2}, 0.5  # noqa: RUF012
+    choices, pay = {"rest": 2}, 0.5
 
     def apply(self, chosen, actions, masks):
         rests = chosen["rest"][..., 1:]
@@ -56,7 +56,13 @@ class Fined(Rest):
 def test_agents_rest_exactly_when_that_pays_more_than_work(train, seed, algo, mechanism, rests_when_idle):
     settings = {"steps": 2000, "rollout_steps": 128, "warmup": 200, "batch_size": 64, "update_ratio": 0.15}
     settings |= {"rounds": 1, "history": 0, "discount": 0.5, "policy_lr": 3e-3, "eval_deterministic": True}
-    run = train(Shifts, **BRIEF | settings | {"epochs": 4, "hidden": 64, "critic_hidden": 128}, algo=algo, mechanism=mechanism, seed=seed)
+    run = train(
+        Shifts,
+        **BRIEF | settings | {"epochs": 4, "hidden": 64, "critic_hidden": 128},
+        algo=algo,
+        mechanism=mechanism,
+        seed=seed,
+    )
     policy = marl.load_policy(run, mechanism=mechanism)
     actions = policy.act({"a": np.float32([0]), "b": np.float32([1])})
     assert [policy.trace()[agent]["choices"] for agent in "ab"] == [{"rest": rests_when_idle}, {"rest": 0}]
