@@ -92,9 +92,11 @@ def _replay_for(checkpoint: Path, cursors: np.ndarray) -> dict[str, Any]:
     for path in _replays(checkpoint.parent.parent):
         if path.name >= checkpoint.name:
             try:
-                return tensorfile.read(path)["state"] | ({} if path.name == checkpoint.name else {"back_to": cursors})
+                replay = tensorfile.read(path, mapped=True)["state"]
             except Damaged as error:
                 say(str(error))
+                continue
+            return replay if path.name == checkpoint.name else replay | {"back_to": cursors}
     return {}
 
 

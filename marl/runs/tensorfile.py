@@ -1,6 +1,5 @@
 """A tree of plain data and arrays as one safetensors file: the arrays in its body, and JSON in its header."""
 
-import functools
 import json
 import struct
 import zlib
@@ -19,36 +18,50 @@ _KIND = "__kind__"
 
 
 class Damaged(UsageError):
-    pass
+    """The file is missing, cut short, or fails a checksum."""
 
 
 def write(file: BinaryIO, facts: dict[str, Any], state: dict[str, Any]) -> None:
-    """`facts` is JSON data. `state` is anything that `is_plain`."""
+    """Write `facts`, which is JSON data, and `state`, which is any tree that `is_plain`."""
     arrays: dict[str, np.ndarray] = {}
-    header = json.dumps({**facts, "state": _set_aside(state, "", arrays)})
+    header = json.dumps({**facts, "state": _encode(state, "", arrays)})
     _write_safetensors(file, arrays, {"marl": header, "crc32": str(zlib.crc32(header.encode()))})
 
 
-def read(path: Path, parts: Collection[str] | None = None) -> dict[str, Any]:
-    """The facts, with the state under "state": all of it, or only `parts`."""
+def read(path: Path, parts: Collection[str] | None = None, mapped: bool = False) -> dict[str, Any]:
+    """Return the facts, with the state under "state": all of it, or only the keys in `parts`.
+
+    If `mapped`, the arrays are views of the file, so that restoring a replay does not need its memory twice.
+    """
     try:
-        with safetensors.safe_open(path, "np") as file:
-            text = file.metadata()["marl"]
-            header = json.loads(text)
-            if type(header.get("format_version")) is int:  # first, since a newer format may be checked otherwise
-                check_version(header["format_version"], path)
-            if file.metadata()["crc32"] != str(zlib.crc32(text.encode())):
-                raise Damaged(f"{path} is damaged: its header fails its checksum.")
+        # The library maps a file for torch, and copies from it for numpy.
+        with safetensors.safe_open(path, "pt" if mapped else "np") as file:
+            header = _checked_header(file.metadata(), path)
             state = {name: part for name, part in header["state"].items() if parts is None or name in parts}
-        return {**header, "state": _put_back(state, _mapped(path), path)}
+            return {**header, "state": _decode(state, file, path)}
     except UsageError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, AttributeError, ValueError) as error:
         raise Damaged(f"{path} is damaged, or is not a checkpoint: {error}") from error
 
 
+def _checked_header(metadata: dict[str, str], path: Path) -> dict[str, Any]:
+    text = metadata["marl"]
+    header = json.loads(text)
+    # The version comes first, since a newer format may have another checksum.
+    if type(header.get("format_version")) is int:
+        check_version(header["format_version"], path)
+    if metadata["crc32"] != str(zlib.crc32(text.encode())):
+        raise Damaged(f"{path} is damaged: its header fails its checksum.")
+    return header
+
+
 def _write_safetensors(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """The library's own writer would first copy everything, a replay included."""
+    """Stream `arrays` to `file` in the safetensors format.
+
+    The library's writer takes only contiguous arrays. A replay that is not yet full has gaps between its copies,
+    so saving it that way would need its memory twice.
+    """
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # so that every array is aligned
     index: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
@@ -60,37 +73,25 @@ def _write_safetensors(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: 
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for _, array in ordered:
-        file.writelines(_pieces_of(array))
+        file.writelines(_chunks_of(array))
 
 
-def _mapped(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a file that the library has accepted. Reading a replay in would need its memory twice."""
-    data = np.memmap(path, np.uint8, "c").view(np.ndarray)
-    start = 8 + struct.unpack("<Q", data[:8].tobytes())[0]
-    index = {key: entry for key, entry in json.loads(data[8:start].tobytes()).items() if key != "__metadata__"}
-    arrays = {}
-    for key, entry in index.items():
-        dtype = "?" if entry["dtype"] == "BOOL" else f"<{entry['dtype'][0].lower()}{int(entry['dtype'][1:]) // 8}"
-        arrays[key] = data[start:][slice(*entry["data_offsets"])].view(dtype).reshape(entry["shape"])
-    return arrays
-
-
-def _own_if_small(array: np.ndarray) -> np.ndarray:
-    return array.copy() if array.nbytes < 2**20 else array
-
-
-def _pieces_of(array: np.ndarray) -> Iterator[memoryview]:
-    """Its bytes. A replay that is not yet full has gaps between its copies, and joining them would double it."""
-    for piece in array if array.ndim > 1 and not array.flags.c_contiguous else [array]:
-        yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+def _chunks_of(array: np.ndarray) -> Iterator[memoryview]:
+    """Yield an array's bytes in order. One that is not contiguous is copied only a row at a time."""
+    chunks = array if array.ndim > 1 and not array.flags.c_contiguous else [array]
+    for chunk in chunks:
+        yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
 
 
 def _checksum(array: np.ndarray) -> int:
-    return functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), _pieces_of(array), 0)
+    checksum = 0
+    for chunk in _chunks_of(array):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it comes back from a checkpoint as what it was."""
+    """Whether a checkpoint can hold `value` and give it back with the same types."""
     if type(value) in (dict, list, tuple):
         return all(map(is_plain, value.items() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray | np.generic):
@@ -98,20 +99,21 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, torch.Tensor)
 
 
-def _set_aside(value: Any, key: str, arrays: dict[str, np.ndarray]) -> Any:
-    """JSON for `value`. What JSON cannot say is a dict whose "__kind__" does."""
+def _encode(value: Any, key: str, arrays: dict[str, np.ndarray]) -> Any:
+    """Return `value` as JSON data, and move its arrays into `arrays` under their paths from `key`.
+
+    Whatever JSON has no type for becomes a dict whose "__kind__" names the type.
+    """
     if isinstance(value, dict) and all(type(name) is str and "/" not in name and name != _KIND for name in value):
-        return {name: _set_aside(item, f"{key}/{name}" if key else name, arrays) for name, item in value.items()}
+        return {name: _encode(item, f"{key}/{name}" if key else name, arrays) for name, item in value.items()}
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else value
-        parts = [_set_aside(item, f"{key}/{index}", arrays) for index, item in enumerate(items)]
-        return (
-            parts
-            if isinstance(value, list)
-            else {_KIND: "dict" if isinstance(value, dict) else "tuple", "items": parts}
-        )
+        parts = [_encode(item, f"{key}/{index}", arrays) for index, item in enumerate(items)]
+        if isinstance(value, list):
+            return parts
+        return {_KIND: "dict" if isinstance(value, dict) else "tuple", "items": parts}
     if isinstance(value, torch.Tensor):
-        return {**_set_aside(value.detach().cpu().numpy(), key, arrays), _KIND: "tensor"}
+        return {**_encode(value.detach().cpu().numpy(), key, arrays), _KIND: "tensor"}
     if isinstance(value, np.ndarray | np.generic):
         arrays[key] = np.asarray(value)
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -121,18 +123,19 @@ def _set_aside(value: Any, key: str, arrays: dict[str, np.ndarray]) -> Any:
     return value
 
 
-def _put_back(value: Any, arrays: dict[str, np.ndarray], path: Path) -> Any:
+def _decode(value: Any, file: Any, path: Path) -> Any:
+    """Undo `_encode`, taking each array from the open safetensors `file` and checking it."""
     if isinstance(value, list):
-        return [_put_back(item, arrays, path) for item in value]
+        return [_decode(item, file, path) for item in value]
     if not isinstance(value, dict):
         return value
     if _KIND not in value:
-        return {name: _put_back(item, arrays, path) for name, item in value.items()}
+        return {name: _decode(item, file, path) for name, item in value.items()}
     if "items" in value:
-        return {"dict": dict, "tuple": tuple}[value[_KIND]](_put_back(value["items"], arrays, path))
-    array = arrays[value["key"]]
+        return {"dict": dict, "tuple": tuple}[value[_KIND]](_decode(value["items"], file, path))
+    array = np.asarray(file.get_tensor(value["key"]))
     if _checksum(array) != value["crc32"]:
         raise Damaged(f"{path} is damaged: {value['key']} fails its checksum.")
     if value[_KIND] == "tensor":
         return torch.tensor(array)
-    return array[()] if value[_KIND] == "scalar" else _own_if_small(array)
+    return array[()] if value[_KIND] == "scalar" else array

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import marl
@@ -20,6 +21,26 @@ def test_a_run_keeps_one_replay_however_many_checkpoints(train):
     assert [path.stem for path in (run.path / "replay").iterdir()] == ["step_000000000240"]
     kept = [tensorfile.read(path)["state"]["experience"] for path in checkpoints.newest_first(run.path)]
     assert [list(each) for each in kept] == [["cursors"]] * 3
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_arrays_come_back_as_they_were_and_a_changed_byte_is_noticed(tmp_path, mapped):
+    path = tmp_path / "arrays.safetensors"
+    state = {
+        "with gaps": np.arange(24, dtype=np.float32).reshape(2, 4, 3)[:, :3],
+        "empty": np.zeros((2, 0), bool),
+        "counters": np.array([2**64 - 1], np.uint64),
+        "scalar": np.float64(0.1),
+        "picture": np.arange(5, dtype=np.uint8),
+    }
+    with path.open("wb") as file:
+        tensorfile.write(file, {}, state)
+    for name, array in tensorfile.read(path, mapped=mapped)["state"].items():
+        assert type(array) is type(state[name])
+        np.testing.assert_array_equal(array, state[name], strict=True)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(tensorfile.Damaged, match="picture fails its checksum"):
+        tensorfile.read(path, mapped=mapped)
 
 
 def without_the_last_checkpoints(run, tmp_path):
