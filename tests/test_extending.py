@@ -1,4 +1,4 @@
-"""Each kind of part is one new file."""
+"""Each kind of part is one new file. A built-in game also has a row in the table of environments."""
 
 import shutil
 
@@ -11,7 +11,7 @@ FILES = {
 from marl.tasks.games.recall import Recall
 
 class Echo(Recall):
-    name, about = "marl/echo-v0", "a new game"
+    pass
 """,
     "marl/algorithms/timid.py": """
 from dataclasses import dataclass
@@ -60,15 +60,24 @@ main(["envs"])
 main(["train", "--env", "marl/echo-v0", "--protocol", "lodest"])
 """,
 }
+ROW = '"marl/echo-v0": _game("games.echo:Echo", "a new game"),'
 
 
 @pytest.mark.slow
-def test_a_game_an_algorithm_a_protocol_an_encoder_and_a_callback_need_no_edit_elsewhere(tmp_path):
+def test_a_game_needs_one_row_and_an_algorithm_a_protocol_an_encoder_and_a_callback_need_no_edit(tmp_path):
     shutil.copytree(ROOT / "marl", tmp_path / "marl", ignore=shutil.ignore_patterns("*.nb[ic]"))
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
+    table = tmp_path / "marl/envs/builtins.py"
+    table.write_text(table.read_text().replace("BUILTINS = {", "BUILTINS = {" + ROW))
     result = python("main.py", cwd=tmp_path)
     assert "Did you mean loudest" in result.stderr and result.returncode == 0, result.stderr
     assert all(
         word in result.stdout for word in ("shyness 0.25", "pooled", "encoder made", "called back", "a new game")
     )
+
+
+def test_the_table_of_environments_imports_none_of_them_and_no_torch():
+    imported = python("-c", "import marl, sys; print(*sys.modules)").stdout.split()
+    assert "marl.envs.builtins" in imported
+    assert not [name for name in imported if name.startswith(("marl.tasks", "torch", "numba"))]

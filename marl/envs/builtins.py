@@ -1,11 +1,6 @@
-"""The marl/... environments. A game is any class in marl/tasks/games/ that sets `name, about`."""
+"""The table of the marl/... environments. It names their code without importing it, so an agent needs none."""
 
-import ast
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal, NamedTuple
-
-TASKS = Path(__file__).parents[1] / "tasks"
 
 
 class Builtin(NamedTuple):
@@ -13,32 +8,34 @@ class Builtin(NamedTuple):
     kind: Literal["game", "simulator", "pettingzoo"]
     factory: str
     about: str
-    stock: str | None = None  # what it stands in for, and is scored on
+    stock: str | None = None  # the environment that a simulator stands in for, and is scored on
+
+
+def _game(factory: str, about: str) -> Builtin:
+    return Builtin("game", f"marl.tasks.{factory}", about)
 
 
 def _simulated(name: str, stock: str) -> Builtin:
     return Builtin("simulator", f"marl.tasks.walker.envs:{name}", f"{stock}, on the fast simulator", stock)
 
 
-def _games() -> Iterator[tuple[str, Builtin]]:
-    """They are read, not imported: an agent on a robot imports no environment."""
-    for path in sorted([*TASKS.glob("*.py"), *TASKS.glob("games/*.py")]):
-        for game in ast.parse(path.read_bytes()).body:
-            for line in game.body if isinstance(game, ast.ClassDef) else []:
-                match game, line:
-                    case ast.ClassDef(kind), ast.Assign([ast.Tuple([ast.Name("name"), ast.Name("about")])], value):
-                        name, about = ast.literal_eval(value)
-                        yield (
-                            name,
-                            Builtin(
-                                "game",
-                                f"marl.{'.'.join(path.with_suffix('').relative_to(TASKS.parent).parts)}:{kind}",
-                                about,
-                            ),
-                        )
-
-
-BUILTINS = dict(_games()) | {
+BUILTINS = {
+    "marl/bargain-v0": _game("games.bargain:Bargain", "two take turns to offer a split of a shrinking pie"),
+    "marl/delayed-cue-v0": _game("games.cue:DelayedCue", "a cue is shown five steps before it is needed"),
+    "marl/rendezvous-v0": _game(
+        "games.guessing:Rendezvous", "two agents each see a number, and both must say the mean"
+    ),
+    "marl/relay-v0": _game(
+        "games.guessing:Relay", "only the first agent on a line sees the target, and all must say it"
+    ),
+    "marl/levers-v0": _game("games.levers:Levers", "five strangers must each pull a different lever"),
+    "marl/recall-v0": _game("games.recall:Recall", "only an agent's own past reward tells it which arm pays"),
+    "marl/cheap-talk-v0": _game(
+        "games.rivals:CheapTalk", "a speaker who knows the truth wants the listener to overshoot it"
+    ),
+    "marl/trade-v0": _game("games.rivals:Trade", "a seller with a private cost meets a buyer with a private value"),
+    "marl/hunt-v0": _game("hunt:Hunt", "the hunter that finds the prey must tell the others where"),
+    "marl/junction-v0": _game("junction:Junction", "cars that cannot see each other share a crossroads"),
     "marl/bipedal-legs-v0": Builtin(
         "pettingzoo", "marl.tasks.legs:bipedal_legs", "BipedalWalker-v3 with an agent for each leg"
     ),

@@ -34,8 +34,6 @@ LEVELS = {"easy": Level(3, 5, 0, 20), "medium": Level(5, 10, 1, 40), "hard": Lev
 class Hunt(BatchedEnv):
     """A hunter that has arrived stays in the episode, so that it can talk."""
 
-    name, about = "marl/hunt-v0", "the hunter that finds the prey must tell the others where"
-
     def __init__(
         self,
         options: BatchOptions,

@@ -70,7 +70,6 @@ def _moved(cell: tuple[int, int], axis: int, way: int) -> tuple[int, int]:
 class Junction(BatchedEnv):
     """An agent is a slot, which one car after another takes."""
 
-    name, about = "marl/junction-v0", "cars that cannot see each other share a crossroads"
     may_be_empty = reuses_names = True
 
     def __init__(

@@ -17,8 +17,6 @@ ACCEPT, TENTHS = 0, 10  # any other action offers the other side that many tenth
 class Bargain(BatchedEnv):
     """The mover accepts the offer on the table, or makes its own. To accept none, or refuse the last, pays nothing."""
 
-    name, about = "marl/bargain-v0", "two take turns to offer a split of a shrinking pie"
-
     def __init__(self, options: BatchOptions, turns: int = 3, shrink: float = 0.6) -> None:
         """There are `turns` offers at most, and each is of a pie `shrink` times the size of the last."""
         self._turns, self._shrink = whole_number("turns", turns, 1, 20), fraction("shrink", shrink)

@@ -15,7 +15,6 @@ class DelayedCue(Game):
     A secret's sign is the cue, and its size the number of the coming step.
     """
 
-    name, about = "marl/delayed-cue-v0", "a cue is shown five steps before it is needed"
     ends_by_termination = True
 
     def __init__(self, options: BatchOptions, n_agents: int = 2, delay: int = 5) -> None:

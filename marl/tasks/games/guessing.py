@@ -51,8 +51,6 @@ class _Guessing(Game):
 class Rendezvous(_Guessing):
     """Two agents each see one number and must say the mean. Silent, the best is -1/12 a step."""
 
-    name, about = "marl/rendezvous-v0", "two agents each see a number, and both must say the mean"
-
     def __init__(self, options: BatchOptions, max_cycles: int = 10, hold: bool = False) -> None:
         super().__init__(options, 2, max_cycles, "full", hold)
 
@@ -62,8 +60,6 @@ class Rendezvous(_Guessing):
 
 class Relay(_Guessing):
     """Only the first of N agents on a line sees the target. With R rounds the best is -(N-1-R)/(3N)."""
-
-    name, about = "marl/relay-v0", "only the first agent on a line sees the target, and all must say it"
 
     def __init__(
         self, options: BatchOptions, n_agents: int = 4, max_cycles: int = 10, hold: bool = False, chance: float = 1.0

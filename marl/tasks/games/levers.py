@@ -17,7 +17,6 @@ class Levers(Game):
     All get the share of distinct levers. Silent, the best is 1 - C(400, 5) / C(500, 5) = 0.674.
     """
 
-    name, about = "marl/levers-v0", "five strangers must each pull a different lever"
     ends_by_termination = True
 
     def __init__(self, options: BatchOptions) -> None:

@@ -12,8 +12,6 @@ from marl.tasks.games.game import Game, draw_buttons
 class Recall(Game):
     """A hidden one of each agent's two arms pays 1. The best is 0.5 a step with no history, 0.95 with one."""
 
-    name, about = "marl/recall-v0", "only an agent's own past reward tells it which arm pays"
-
     def __init__(self, options: BatchOptions, n_agents: int = 2, max_cycles: int = 10) -> None:
         super().__init__(options, whole_number("n_agents", n_agents, 1), spaces.Discrete(2), max_cycles)
 

@@ -30,7 +30,6 @@ class _OneStep(Game):
 class CheapTalk(_OneStep):
     """The speaker sees s. The listener wants its action to be s, and the speaker wants that to be s + bias."""
 
-    name, about = "marl/cheap-talk-v0", "a speaker who knows the truth wants the listener to overshoot it"
     roles = ("speaker", "listener")
 
     def __init__(self, options: BatchOptions, bias: float = 0.1, truncates: bool = False) -> None:
@@ -54,7 +53,6 @@ class CheapTalk(_OneStep):
 class Trade(_OneStep):
     """The seller has a private cost, and the buyer a private value. If their prices cross, they trade at the middle."""
 
-    name, about = "marl/trade-v0", "a seller with a private cost meets a buyer with a private value"
     roles = ("seller", "buyer")
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
