@@ -1,27 +1,45 @@
-"""Child processes that outlive neither their parent nor its wishes, on any system."""
+"""What differs between operating systems: the cores and memory of this process, and starting and stopping others."""
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
 from typing import Any
 
+import psutil
+
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _PR_SET_PDEATHSIG, _SIGKILL, _SIGTERM = 1, 9, 15  # Linux's
 
 
+def usable_cores() -> int:
+    """The number of cores that this process may run on. A container's CPU quota does not lower it."""
+    if hasattr(os, "sched_getaffinity"):  # only Linux has it
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """The bytes that the machine has free, counting cached files as free. A container's limit does not lower it."""
+    return psutil.virtual_memory().available
+
+
 def apart() -> dict[str, Any]:
-    """Options of `Popen` that keep Ctrl-C from a child: that is the parent's to handle."""
+    """Return the options of `Popen` that keep Ctrl-C from reaching a child, so that its parent handles it."""
     return {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
 
 
 def ask_to_stop(process: subprocess.Popen) -> None:
-    """With a signal that it can catch. On Windows, `terminate` is not one."""
+    """Send a signal that the process can catch. On Windows it could not catch `terminate`."""
     process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
 
 def kill(process: subprocess.Popen) -> None:
-    process.kill() if hasattr(signal, "SIGKILL") else process.terminate()
+    if hasattr(signal, "SIGKILL"):
+        process.kill()
+    else:
+        process.terminate()
     process.wait()
 
 
@@ -30,6 +48,6 @@ def stop_signals() -> list[int]:
 
 
 def end_with_parent(abruptly: bool = False) -> None:
-    """On Linux, have this process signalled when its parent dies, however that does."""
+    """On Linux, have this process signalled when its parent dies, even if the parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL if abruptly else _SIGTERM)

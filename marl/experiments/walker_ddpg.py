@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from marl.cli import run_preset
-from marl.limits import usable_cores
+from marl.processes import usable_cores
 
 _WORKERS = 2 if usable_cores() > 2 else 1  # with two, the learner never waits
 

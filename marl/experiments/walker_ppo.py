@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from marl.cli import run_preset
-from marl.limits import usable_cores
+from marl.processes import usable_cores
 
 _CORES = 4 if usable_cores() >= 4 else 2  # they collect, and then they learn
 

@@ -11,8 +11,8 @@ import torch
 from marl.batches import Array, Batch, as_tensors, as_type, in_numpy, leaves_of, library_of, map_arrays, take
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError, say
-from marl.limits import free_memory
 from marl.policy.inputs import ActorInput, History
+from marl.processes import free_memory
 from marl.rollout.rollout import Rollout
 from marl.rollout.transitions import BurnIn, Transitions
 from marl.state import restored, state_of

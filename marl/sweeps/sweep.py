@@ -9,7 +9,7 @@ from typing import Any
 from marl.config.layers import flag
 from marl.config.settings import Config
 from marl.errors import RunError, UsageError, require_extra, say
-from marl.limits import usable_cores
+from marl.processes import usable_cores
 from marl.runs import folder as run_folder
 from marl.runs.job import LocalJob
 from marl.runs.opponents import find_opponents

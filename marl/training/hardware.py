@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from marl import capture
 from marl.config.settings import Config
 from marl.errors import UsageError
-from marl.limits import usable_cores
+from marl.processes import usable_cores
 
 MANY_COPIES = 256  # with fewer, most of a GPU would idle through each step, and the CPU is quicker
 

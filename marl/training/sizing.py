@@ -7,9 +7,9 @@ from marl.algorithms.pieces import rows_in_a_piece
 from marl.config.settings import Config
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError
-from marl.limits import free_memory
 from marl.nn.critics import has_swarm_critic
 from marl.policy.groups import AgentGroups
+from marl.processes import free_memory
 from marl.rollout.pool import count_copies
 
 FLOAT = 4  # bytes

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from threadpoolctl import threadpool_info
 
 import marl
-from marl import limits
+from marl import processes
 from marl.algorithms import Optimiser
 from marl.cli import main
 from marl.rollout import replay
@@ -195,28 +195,12 @@ def test_the_estimate_of_weights_is_near_and_low(algo, settings):
     assert 0.3 * count < sizing.weights(rig.spec, rig.config, type(rig.algorithm)) <= count
 
 
-V2 = {"self": "0::/a/b", "a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000", "a/b/memory.max": "max"}
-V2 |= {"a/memory.max": "5000", "a/memory.stat": "anon 1000\nfile 3000"}
-V1 = {
-    "self": "4:memory:/unseen\n3:cpu,cpuacct:/unseen",
-    "cpu/cpu.cfs_quota_us": "200000",
-    "cpu/cpu.cfs_period_us": "100000",
-}
-V1 |= {"memory/memory.limit_in_bytes": "5000", "memory/memory.stat": "total_rss 1000\ntotal_cache 3000"}
-FREE = {"self": "1:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}
-
-
-@pytest.mark.parametrize(
-    ("files", "cores", "limited"), [(V2, 2, True), (V1, 2, True), (FREE, 64, False), ({}, 64, False)]
-)
-def test_a_containers_limits_count(monkeypatch, tmp_path, files, cores, limited):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert limits.usable_cores() == cores and (limits.free_memory() == 4000) == limited
+def test_only_the_cores_that_the_process_may_run_on_count(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 6}, raising=False)
+    assert processes.usable_cores() == 3
+    monkeypatch.delattr("os.sched_getaffinity")
+    assert processes.usable_cores() == 64
 
 
 @pytest.mark.parametrize(("cores", "for_blas"), [(2, 1), (3, 1), (4, 2)])

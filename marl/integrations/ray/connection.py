@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from marl.errors import UsageError, in_one_line
-from marl.limits import usable_cores
+from marl.processes import usable_cores
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
 _HOMES = ("HOME", "USERPROFILE")  # Windows reads the second
