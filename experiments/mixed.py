@@ -23,11 +23,13 @@ SETTINGS = {"algo": "ppo", "teams": "each", "copies": 200, "rounds": 0, "quiet":
 AS_A_TEAM = {"optimism": 0, "entropy": 0.003, "clip_schedule": "constant"}
 
 
-class OneMove(marl.VectorEnv):
+class Matrix(marl.VectorEnv):
+    """A game of one move each. `payoffs` is [player, the row's choice, the column's choice]."""
+
     possible_agents = ("row", "column")
 
-    def __init__(self, game: str) -> None:
-        self.payoffs = GAMES[game].astype(float)
+    def __init__(self, payoffs: list) -> None:
+        self.payoffs = np.array(payoffs, float)
 
     def setup(self, copies: int) -> None:
         self.blank = np.zeros((copies, 2, 1), np.float32)
@@ -48,7 +50,8 @@ class OneMove(marl.VectorEnv):
 def exploitability(game: str, **settings: Any) -> float:
     """The most that either player gains by a best response to the other, as the run plays it."""
     with tempfile.TemporaryDirectory() as folder:
-        policy = marl.load_policy(marl.train(OneMove, env_kwargs={"game": game}, out=folder, **SETTINGS, **settings))
+        run = marl.train(Matrix, env_kwargs={"payoffs": GAMES[game].tolist()}, out=folder, **SETTINGS, **settings)
+        policy = marl.load_policy(run)
     policy.act({"row": [0.0], "column": [0.0]})
     chances = [np.array(own["proposals"][-1]) for own in policy.trace().values()]
     row, column = (own == own.max() if policy.deterministic else own for own in chances)

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-import marl
+from experiments.mixed import Matrix as Matrix
 
 
 class Coins(ParallelEnv):
@@ -54,30 +54,6 @@ class Blind(Coins):
 
     def flip(self):
         return 0
-
-
-class Matrix(marl.VectorEnv):
-    """One move each. `payoffs` is [player, first's choice, second's choice]."""
-
-    possible_agents = ("row", "column")
-
-    def __init__(self, payoffs):
-        self.payoffs = np.array(payoffs, float)
-
-    def setup(self, copies):
-        self.nothing = np.zeros((copies, 2, 1), np.float32)
-
-    def observation_space(self, agent):
-        return spaces.Box(0, 1, (1,))
-
-    def action_space(self, agent):
-        return spaces.Discrete(self.payoffs.shape[1])
-
-    def reset(self, copies, seeds):
-        return self.nothing, {}
-
-    def step(self, actions):
-        return self.nothing, self.payoffs[:, actions["row"], actions["column"]].T, True, False, {}
 
 
 def zero_sum(payoffs):

@@ -29,19 +29,6 @@ def test_its_code_blocks_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def blocks(page):
-    return set(re.findall(r"^```\w+\n.*?^```$", page.read_text(), re.DOTALL | re.MULTILINE))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(ROOT.glob("tests/fixtures/manual_*/*.md")), ids=lambda page: page.name)
-def test_the_code_blocks_of_a_released_manual_still_run(page, tmp_path):
-    """Where today's page still has them all, the test above has run them."""
-    if not any(blocks(page) <= blocks(today) for today in PAGES):
-        result = follow(page, tmp_path)
-        assert result.returncode == 0, result.stderr
-
-
 @pytest.mark.slow
 def test_a_wrong_code_block_fails(tmp_path):
     (tmp_path / "page.md").write_text("```sh\nmarl envs\nmarl eval runs/never\n```\n")

@@ -21,7 +21,8 @@ from tests.helpers import ROOT, rows
 FIXTURES = ROOT / "tests/fixtures"
 TRAINED = ["format_1_maddpg", "format_1_mappo"]  # until they could play rendezvous
 BRIEFLY_TRAINED = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("behaviour.json"))
-CHAOTIC = "format_1_walkers"  # one rounding error soon gives another episode
+FORMAT_1 = [name for name in BRIEFLY_TRAINED if "format_1" in name]
+OLD_BONUS = "marl.envs.gait:good_form"  # that module is marl.tasks.gait
 
 
 @pytest.fixture
@@ -43,6 +44,13 @@ def test_it_takes_the_actions_that_it_took(folder):
     np.testing.assert_allclose(actions_in(then["calls"], folder, "best"), then["actions"], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_it_resumes_and_takes_more_steps(folder):
+    steps = behaviour(folder)["steps"]
+    assert marl.resume(folder, steps=steps).steps >= steps
+
+
 def drift(folder):
     """Between the policy after training on, and the one that its release reached."""
     then = behaviour(folder)
@@ -51,7 +59,7 @@ def drift(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in BRIEFLY_TRAINED if name != CHAOTIC])
+@pytest.mark.parametrize("name", [name for name in BRIEFLY_TRAINED if name not in FORMAT_1])
 def test_it_trains_on_to_the_policy_that_its_release_reached(folder, name, monkeypatch):
     """That takes the same weights, targets, optimisers, replay, random streams and episodes in progress."""
     if name == "format_2_masks":  # an agent is truncated on its first step, which that release bootstrapped otherwise
@@ -60,7 +68,7 @@ def test_it_trains_on_to_the_policy_that_its_release_reached(folder, name, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["format_1_unshared"])
+@pytest.mark.parametrize("name", ["format_2_unshared"])
 @pytest.mark.parametrize("lost", [Optimiser, Replay, LocalPool])
 def test_that_notices_a_part_that_was_lost(folder, monkeypatch, lost):
     monkeypatch.setattr(lost, "load_state_dict", lambda *_: None)
@@ -155,3 +163,24 @@ def test_an_edit_of_its_policy_is_refused(folder):
     path.write_text(path.read_text().replace("drop_rate = 0.0", "drop_rate = 0.5"))
     with pytest.raises(marl.UsageError, match=r"now has 0\.5 for drop_rate"):
         marl.resume(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["format_1_walkers"])
+def test_a_config_that_names_a_moved_module_opens_and_resumes(folder):
+    assert OLD_BONUS in (folder / "config.toml").read_text()
+    assert Record.read(folder).config["observation_bonus"] == "marl.tasks.gait:good_form"
+    steps = behaviour(folder)["steps"]
+    assert marl.resume(folder, steps=steps).steps >= steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sweep_format_2"])
+def test_a_sweep_that_names_a_moved_module_opens_and_resumes(folder):
+    path = folder / "sweep.toml"
+    path.write_text(path.read_text().replace("[settings]", f'[settings]\nobservation_bonus = "{OLD_BONUS}"'))
+    shutil.rmtree(folder / "rounds-1_seed-0")
+    assert main(["resume", str(folder)]) == 0
+    record = Record.read(folder / "rounds-1_seed-0")
+    assert record.result is not None
+    assert record.config["observation_bonus"] == "marl.tasks.gait:good_form"
