@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import marl
+from marl.config.flags import Parser, add_flag, add_section
 from marl.config.inspecting import AnalyseOptions, EvalOptions, ExportOptions, TournamentOptions, WatchOptions
 from marl.config.layers import RESUME_SETTINGS, build_options
 from marl.config.settings import RUN_FIELDS
 from marl.config.sweeping import SweepOptions
 from marl.envs.builtins import BUILTINS, LIBRARIES
-from marl.errors import RunError, UsageError, is_full_disk
-from marl.flags import Parser, add_flag, add_section
-from marl.output import forgiving, reserved_stdout
+from marl.errors import RunError, UsageError, forgiving, is_full_disk, reserved_stdout
 
 _EXAMPLES = {
     "train": "--env marl/relay-v0 --algo mappo --rounds 3 --steps 30000 --out runs/relay",
@@ -33,6 +32,12 @@ _RESUME_HELP = {
     "observation_bonus": "the same, for its bonus function",
     "opponent": "the same, for a function that plays a team; give them all",
 }
+
+
+def _algorithms() -> Mapping[str, Any]:
+    from marl.training.configuring import ALGORITHMS
+
+    return ALGORITHMS
 
 
 def _train(
@@ -142,7 +147,7 @@ def _parser() -> Parser:
         return added
 
     train = command("train", lambda **given: _train({}, None, **given), "train on any environment", takes_run=False)
-    train.take_settings({}, _EXAMPLES["train"])
+    train.take_settings({}, _EXAMPLES["train"], _algorithms)
 
     resume = command("resume", _resume, "carry on a run from its latest checkpoint, or a sweep")
     for name in RESUME_SETTINGS:
@@ -173,7 +178,7 @@ def _parser() -> Parser:
     add_section(export, ExportOptions)
 
     sweep = command("sweep", _sweep, "train over seeds and a grid of values, or search; then compare", takes_run=False)
-    sweep.take_settings({}, _EXAMPLES["sweep"], [SweepOptions])
+    sweep.take_settings({}, _EXAMPLES["sweep"], _algorithms, [SweepOptions])
 
     command("envs", _list_envs, "list the built-in environments, and how to name other people's", takes_run=False)
     return parser
@@ -214,5 +219,5 @@ def run_preset(
 ) -> int:
     """`marl train`, with other defaults, and yet others where a GPU collects."""
     parser = Parser(prog=f"python -m marl.experiments.{name}", description=about, add_help=False)
-    parser.take_settings(preset, _EXAMPLES["preset"])
+    parser.take_settings(preset, _EXAMPLES["preset"], _algorithms)
     return _exit_status(lambda: _train(preset, name, on_gpu, **vars(parser.parse_args(arguments))))

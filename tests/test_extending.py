@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 
 FILES = {
     "marl/tasks/games/echo.py": """
-from marl.tasks.games.recall import Recall
+from marl.tasks.games.memory import Recall
 
 class Echo(Recall):
     pass

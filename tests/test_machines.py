@@ -22,7 +22,7 @@ from marl.experiments import walker_ddpg
 from marl.runs import checkpoints
 from marl.runs.job import LocalJob
 from marl.runs.logs import TABLES
-from marl.tasks.walker import compiled, lanes
+from marl.tasks.walker import engine, lanes
 from tests.helpers import BRIEF, ROOT, make_config, python, rows, weights
 from tests.sweeps.test_sweep import wait_until
 
@@ -251,4 +251,4 @@ def test_without_box2d_a_preset_scores_on_the_simulator_and_says_so(monkeypatch,
 
 def test_the_simulators_cache_is_kept_apart_for_each_simd_width(monkeypatch):
     of_width = functools.partial(monkeypatch.setattr, lanes, "WIDTH")
-    assert len({of_width(width) or compiled.fingerprint() for width in (8, 16, 8)}) == 2
+    assert len({of_width(width) or engine.fingerprint() for width in (8, 16, 8)}) == 2

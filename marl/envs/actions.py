@@ -5,6 +5,7 @@ flat     a float32 row in the environment's units: Box values and discrete value
 encoded  what the networks use: continuous values in [-1, 1], then a one-hot block per discrete choice
 """
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,10 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.batches import Array, library_of
+from marl.envs.copying import snapshot
+from marl.envs.outcomes import require_agents
 from marl.envs.spaces import leaves
+from marl.errors import UsageError
 
 LEAST_TO_PACK = 256  # entries. Fewer are quicker to handle as one block, padding and all
 
@@ -227,3 +231,29 @@ def _joined(nested: Any) -> np.ndarray:
     if isinstance(nested, tuple | list):
         return np.concatenate([_joined(part) for part in nested])
     return np.ravel(nested)
+
+
+def needs_an_argument(method: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters)
+
+
+def mask_method(env: Any) -> Callable[[list[Any]], Mapping] | None:
+    """`action_masks()` or `action_masks(agent)`, as a function from those who act to masks by agent."""
+    method = getattr(getattr(env, "aec_env", env), "action_masks", None)
+    everyone = env.possible_agents
+    if not callable(method):
+        return None
+    if needs_an_argument(method):  # each call may fill the same array
+        return lambda acting: {agent: snapshot(method(agent)) for agent in acting}
+
+    def masks_of(acting: list[Any]) -> Mapping:
+        masks = method()
+        if masks is None or isinstance(masks, Mapping):
+            require_agents(masks or {}, everyone, "masks", "action_masks()")
+            return masks or {}
+        if len(masks) != len(everyone) and len(everyone) > 1:
+            raise UsageError(f"action_masks() must give a mask for each of the {len(everyone)} agents, keyed by agent.")
+        return dict(zip(everyone, masks if len(masks) == len(everyone) else [masks], strict=True))
+
+    return masks_of

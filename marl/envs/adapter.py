@@ -7,20 +7,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from marl.envs.actions import each_native, mask_in
+from marl.envs.actions import each_native, mask_in, mask_method
 from marl.envs.aec.marks import from_aec
 from marl.envs.batched import BatchOptions, TimeStep
-from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
+from marl.envs.copying import snapshot
+from marl.envs.foreign import (
+    NO_POSITIONS,
+    ForeignEnv,
+    checked_infos,
+    declared_spec,
+    no_choice,
+    refuse_running_statistics,
+)
 from marl.envs.joint import JointAgents, agents_in, holds_several
-from marl.envs.masks import mask_method
 from marl.envs.outcomes import EVERYONE, as_reward, endings_of, is_newcomer, none_set, not_exiting, require_agents
 from marl.envs.pymarl import PyMARLAgents, is_pymarl
-from marl.envs.snapshots import snapshot
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.split import OneAgent
 from marl.envs.turns import Waiting
 from marl.envs.walker_metrics import WalkerMetrics, stock_metrics
-from marl.envs.wrapping import refuse_running_statistics
 from marl.errors import RunError, UsageError, in_one_line
 
 

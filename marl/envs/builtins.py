@@ -20,8 +20,8 @@ def _simulated(name: str, stock: str) -> Builtin:
 
 
 BUILTINS = {
-    "marl/bargain-v0": _game("games.bargain:Bargain", "two take turns to offer a split of a shrinking pie"),
-    "marl/delayed-cue-v0": _game("games.cue:DelayedCue", "a cue is shown five steps before it is needed"),
+    "marl/bargain-v0": _game("games.rivals:Bargain", "two take turns to offer a split of a shrinking pie"),
+    "marl/delayed-cue-v0": _game("games.memory:DelayedCue", "a cue is shown five steps before it is needed"),
     "marl/rendezvous-v0": _game(
         "games.guessing:Rendezvous", "two agents each see a number, and both must say the mean"
     ),
@@ -29,7 +29,7 @@ BUILTINS = {
         "games.guessing:Relay", "only the first agent on a line sees the target, and all must say it"
     ),
     "marl/levers-v0": _game("games.levers:Levers", "five strangers must each pull a different lever"),
-    "marl/recall-v0": _game("games.recall:Recall", "only an agent's own past reward tells it which arm pays"),
+    "marl/recall-v0": _game("games.memory:Recall", "only an agent's own past reward tells it which arm pays"),
     "marl/cheap-talk-v0": _game(
         "games.rivals:CheapTalk", "a speaker who knows the truth wants the listener to overshoot it"
     ),

@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from marl.envs.actions import choice_counts, idle_action, mask_in
-from marl.envs.masks import needs_an_argument
+from marl.envs.actions import choice_counts, idle_action, mask_in, needs_an_argument
 from marl.envs.outcomes import EVERYONE, endings_of, is_several, require_agents
 from marl.envs.pymarl import unit_mask
 from marl.envs.spaces import describe

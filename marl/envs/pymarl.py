@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
+from marl.envs.copying import snapshot
 from marl.envs.outcomes import as_flag, is_several
-from marl.envs.snapshots import snapshot
 from marl.errors import UsageError
 
 

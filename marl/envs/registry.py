@@ -1,4 +1,4 @@
-"""From an ENV string or a factory to a batch of environments."""
+"""Finds an environment by its id or its factory, in this process or a worker, and makes a batch of it."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
+import cloudpickle
 import gymnasium
 import pettingzoo
 
@@ -16,15 +17,17 @@ from marl.config.layers import read_values
 from marl.config.settings import MOST_COPIES, RUN_FIELDS, Code, Environment
 from marl.envs import headless
 from marl.envs.adapter import Adapter
-from marl.envs.arguments import call_with_copies
 from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.builtins import BATCHED, BUILTINS, STOCK
+from marl.envs.copying import call_with_copies
+from marl.envs.foreign import refuse_running_statistics
 from marl.envs.joint import COULD_BE_SEVERAL
 from marl.envs.parallel import SingleCopy
 from marl.envs.vector import VectorAdapter, VectorEnv
 from marl.envs.vmas import Vmas
-from marl.envs.wrapping import refuse_running_statistics
 from marl.errors import UsageError, did_you_mean, in_one_line, require_extra, say
+
+_REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry, pettingzoo.aec_registry]
 
 
 def make_batched(
@@ -179,3 +182,21 @@ def _suggestion(env: str) -> str:
     if renamed:
         return f" Did you mean {renamed[0]}?"
     return did_you_mean(env, known) or " `marl envs` lists some."
+
+
+def export_registrations() -> list[dict[str, bytes]]:
+    """What this process has registered, for a worker: ids from the user's script exist nowhere else."""
+    exported: list[dict[str, bytes]] = [{} for _ in _REGISTRIES]
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in registry.items():
+            with contextlib.suppress(Exception):  # if the run needs it, the worker will say that it is unknown
+                entries[name] = cloudpickle.dumps(entry)
+    return exported
+
+
+def import_registrations(exported: list[dict[str, bytes]]) -> None:
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in entries.items():
+            if name not in registry:
+                with contextlib.suppress(Exception):
+                    registry[name] = cloudpickle.loads(entry)

@@ -24,7 +24,7 @@ import torch
 
 from marl import references
 from marl.config.settings import Config
-from marl.envs.registrations import export_registrations, import_registrations
+from marl.envs.registry import export_registrations, import_registrations
 from marl.envs.spec import EnvSpec
 from marl.errors import RunError, UsageError, in_one_line
 from marl.processes import ONE_THREAD, apart, end_with_parent, kill
@@ -101,7 +101,7 @@ inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
 sys.path[:] = sys.argv[1:]
-from marl.output import forgiving
+from marl.errors import forgiving
 with forgiving():
     gc.disable()  # importing torch makes no garbage, and looking for it takes a fifth of the time
     from marl.rollout.workers import serve

@@ -11,8 +11,8 @@ from marl.runs.job import LOG
 from marl.sweeps.plan import Plan
 from marl.sweeps.sources import Source, Trial
 from marl.training.console import Console, in_columns
+from marl.viz.report.comparison import grouped, standings, table_of
 from marl.viz.report.record import Record
-from marl.viz.report.standings import grouped, standings, table_of
 
 TABLES = CSV, JSON = "comparison.csv", "comparison.json"
 _PASSING = ("note: Interrupted", "note: Compiling")  # no longer true once a run is over

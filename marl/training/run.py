@@ -16,10 +16,9 @@ from marl import references
 from marl.config.files import FORMAT_VERSION, to_toml
 from marl.config.settings import Code, Config
 from marl.envs.spec import EnvSpec
-from marl.errors import RunError, UsageError, is_full_disk
+from marl.errors import RunError, UsageError, forgiving, is_full_disk
 from marl.integrations import require_extras
 from marl.integrations.wandb import WandbMirror
-from marl.output import forgiving
 from marl.policy.actor import Actor
 from marl.policy.groups import warn_of_unrepeatable
 from marl.policy.negotiation.topology import settle

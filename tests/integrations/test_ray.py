@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from marl.cli import main
-from marl.integrations.ray.mirror import Watcher, apply
+from marl.integrations.ray.job import Watcher, apply
 from marl.integrations.ray.parcel import Parcel
 from tests.helpers import ROOT, rows, weights
 from tests.sealed import namespace, run_sealed

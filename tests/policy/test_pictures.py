@@ -13,7 +13,7 @@ from marl.algorithms import PPO
 from marl.algorithms.augmentation import randomly_shifted, shifted
 from marl.batches import leaves_of
 from marl.envs.batched import BatchOptions
-from marl.envs.pictures import Picture
+from marl.envs.observations import Picture
 from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.policy.convolutions import ConvNet

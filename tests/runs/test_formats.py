@@ -13,8 +13,8 @@ from marl.cli import main
 from marl.rollout.pool import LocalPool
 from marl.rollout.replay import Replay
 from marl.runs import checkpoints, tensorfile
+from marl.viz.report.comparison import grouped
 from marl.viz.report.record import Record
-from marl.viz.report.standings import grouped
 from tests.fixtures.write import actions_in
 from tests.helpers import ROOT, rows
 

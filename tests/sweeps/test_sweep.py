@@ -16,8 +16,8 @@ from marl.sweeps.plan import Plan
 from marl.sweeps.scheduler import Scheduler, Site, cores_used
 from marl.sweeps.sources import Grid, Search
 from marl.sweeps.summary import finished
+from marl.viz.report.comparison import grouped
 from marl.viz.report.record import Record
-from marl.viz.report.standings import grouped
 from tests.helpers import BRIEF, ROOT, make_config, rows, weights
 from tests.rollout.test_workers import gone, wait_until
 from tests.stage import Stage

@@ -15,8 +15,8 @@ import marl
 from marl.cli import main
 from marl.envs.batched import BatchOptions
 from marl.envs.survey import follows_seeds, survey
+from marl.viz.report.comparison import grouped
 from marl.viz.report.record import Record
-from marl.viz.report.standings import grouped
 from tests.coins import Coins, plain_loop
 from tests.helpers import BRIEF, long, rows, weights
 

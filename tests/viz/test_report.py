@@ -18,9 +18,8 @@ import marl
 from marl.cli import main
 from marl.runs.statistics import TOO_FEW
 from marl.viz.charts import Series, curves
-from marl.viz.report.comparison import comparison_page
+from marl.viz.report.comparison import comparison_page, grouped, standings
 from marl.viz.report.record import Record
-from marl.viz.report.standings import grouped, standings
 from tests.helpers import BRIEF, ROOT, python, rows
 from tests.stage import Stage
 

@@ -16,9 +16,8 @@ from pettingzoo.utils.wrappers import OrderEnforcingWrapper
 
 from marl.envs.actions import mask_rows, to_native
 from marl.envs.aec.play import MARKED, Cycles, Turns, accumulated, has_finished, has_own_last
-from marl.envs.foreign import declared_spec
-from marl.envs.snapshots import are_equal
-from marl.envs.wrapping import layers_of
+from marl.envs.copying import are_equal
+from marl.envs.foreign import declared_spec, layers_of
 from marl.errors import say
 
 # In some of these the world moves a little within a cycle, but they are meant to be played in parallel.

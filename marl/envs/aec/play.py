@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec_wrapper
 
-from marl.envs.actions import mask_in
+from marl.envs.actions import mask_in, mask_method
 from marl.envs.aec.ledger import Ledger
-from marl.envs.masks import mask_method
-from marl.envs.snapshots import are_equal, snapshot
+from marl.envs.copying import are_equal, snapshot
 from marl.errors import UsageError, say
 
 MARKED = 'The environment has metadata["is_parallelizable"]'

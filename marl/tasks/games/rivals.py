@@ -1,17 +1,24 @@
-"""Cheap talk and trade: one step between two who want different things. Repeated play would have other equilibria.
+"""Cheap talk, trade and bargaining: games between two who want different things.
+
+Cheap talk and trade last one step, since repeated play would have other equilibria.
 
 Crawford and Sobel (1982), Strategic information transmission, Econometrica 50
 Chatterjee and Samuelson (1983), Bargaining under incomplete information, Operations Research 31
+Stahl (1972), Bargaining theory
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 from gymnasium import spaces
-from PIL import ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
-from marl.envs.batched import BatchOptions, fraction
-from marl.tasks.games.game import Game, draw_scale
+from marl.batches import as_type
+from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
+from marl.envs.spec import EnvSpec, Observation
+from marl.tasks.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, ROW_HEIGHT, WIDTH, Game, draw_scale
+
+ACCEPT, TENTHS = 0, 10  # any other action offers the other side that many tenths of the pie
 
 
 class _OneStep(Game):
@@ -69,3 +76,81 @@ class Trade(_OneStep):
     ) -> None:
         price = {"price": actions.mean()} if actions[1] >= actions[0] and agent else {}
         draw_scale(pen, y, agent, actions[agent], **{"value" if agent else "cost": secrets[agent]}, **price)
+
+
+class Bargain(BatchedEnv):
+    """The mover accepts the offer on the table, or makes its own. To accept none, or refuse the last, pays nothing."""
+
+    def __init__(self, options: BatchOptions, turns: int = 3, shrink: float = 0.6) -> None:
+        """There are `turns` offers at most, and each is of a pie `shrink` times the size of the last."""
+        self._turns, self._shrink = whole_number("turns", turns, 1, 20), fraction("shrink", shrink)
+        seen = spaces.Box(0, 1, (turns + 1 + TENTHS,), np.float32)  # one-hots of the offers made, and of the latest
+        shown = {"position_size": int(options.positions), "state_size": options.state * (turns + 1 + TENTHS)}
+        spec = EnvSpec.of(
+            dict.fromkeys(("first", "second"), (seen, spaces.Discrete(TENTHS))), has_turns=True, fps=1, **shown
+        )
+        super().__init__(spec, options)
+        self._offers = np.zeros((self.copies, turns), np.int64)  # 0 until it is made
+        self._shares = np.zeros((self.copies, 2), np.float32)
+
+    def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
+        self._offers[copies] = self._shares[copies] = 0
+        return self._observation(copies)
+
+    def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
+        xp, (made, latest) = self.xp, self._table(copies)
+        moves = self._range(2) == made % 2  # [copy, agent]
+        move = as_type(xp.where(moves, actions[..., 0], 0).sum(1, keepdims=True), "int64")
+        share, pie = latest / TENTHS, self._shrink ** (made - 1.0).clip(0)
+        self._shares[copies] = rewards = xp.where(moves, share, 1 - share) * (pie * (move == ACCEPT) * (made > 0))
+        self._offers[copies] += move * (self._range(self._turns) == made)  # accepting adds nothing
+        seen, goes_on = self._observation(copies), (move != ACCEPT) & (made < self._turns)
+        seen.alive &= goes_on
+        seen.waiting &= goes_on
+        return TimeStep(seen, rewards, ~seen.alive, xp.zeros_like(seen.alive))
+
+    def _table(self, copies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many offers have been made, and the latest: each [copy, 1]."""
+        made = (self._offers[copies] > 0).sum(1, keepdims=True)
+        return made, (self._offers[copies] * (self._range(self._turns) == made - 1)).sum(1, keepdims=True)
+
+    def _observation(self, copies: np.ndarray) -> Observation:
+        made, latest = self._table(copies)
+        table = self.xp.hstack([self._range(self._turns + 1) == made, self._range(TENTHS) == latest])
+        seen = self._blank(len(made))
+        seen.leaves[0][:], seen.global_state[:] = table[:, None], table[:, : self.spec.state_size]
+        seen.alive[:] = seen.masks[:] = True
+        seen.waiting[:], seen.positions[:] = self._range(2) != made % 2, self._range(2)[:, None]
+        return seen
+
+    def infos(self, copy: int) -> Mapping:
+        return {"offers": int(np.count_nonzero(self._offers[copy])), "agreed": bool(self._shares[copy].any())}
+
+    def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
+        super().load_state_dict(state)
+        self._waiting[:] = self._observation(self._range(self.copies)).waiting
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        return {"offers": self._offers, "shares": self._shares}
+
+    def render(self, copy: int = 0) -> np.ndarray:
+        """A bar for each offer: the first's share on the left, and the second's on the right."""
+        picture = Image.new("RGB", (WIDTH, ROW_HEIGHT * (self._turns + 1) + 10), "white")
+        pen, made = ImageDraw.Draw(picture), np.count_nonzero(self._offers[copy])
+        pen.font = ImageFont.load_default(13)
+        first, second = self._shares[copy]
+        ending = (
+            f"first gets {first:.2f}, second {second:.2f}" if first else "no deal" * int(self._lengths[copy] > made)
+        )
+        pen.text((10, 10), f"bargain   {ending}", INK)
+        for turn, offer in enumerate(self._offers[copy].tolist()):
+            y, width = ROW_HEIGHT * (turn + 1) + 20, (RIGHT - LEFT) * self._shrink**turn
+            pen.text((10, y), self.spec.agents[turn % 2], COLOURS[turn % 2] if offer else FAINT, anchor="lm")
+            pen.rectangle((LEFT, y - 11, LEFT + width, y + 11), COLOURS[1] if offer else None, FAINT)
+            if offer:
+                pen.rectangle(
+                    (LEFT, y - 11, LEFT + width * (offer if turn % 2 else TENTHS - offer) / TENTHS, y + 11), COLOURS[0]
+                )
+            if first and turn == made - 1:
+                pen.rectangle((LEFT - 4, y - 15, LEFT + width + 4, y + 15), None, GOOD, 2)
+        return np.asarray(picture)

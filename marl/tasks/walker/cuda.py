@@ -13,8 +13,7 @@ from marl.errors import RunError, require_extra
 from marl.tasks.walker import blueprint
 from marl.tasks.walker.engine import Engine
 from marl.tasks.walker.lanes import WARP
-from marl.tasks.walker.one_lane import ENTRY, LOOK, RESTART, STEP
-from marl.tasks.walker.ptx import ptx_for
+from marl.tasks.walker.ptx import ENTRY, LOOK, RESTART, STEP, ptx_for
 from marl.tasks.walker.randomness import QUANTILES
 
 

@@ -3,8 +3,7 @@
 from marl.tasks.walker.bodies import coast, first_moving, hull_of, place
 from marl.tasks.walker.constants import DT, GRAVITY
 from marl.tasks.walker.contacts import find_contacts, measure_walkers
-from marl.tasks.walker.corrections import correct_positions
-from marl.tasks.walker.impacts import stop_at_ground
+from marl.tasks.walker.corrections import correct_positions, stop_at_ground
 from marl.tasks.walker.lanes import kernel, vec, where
 from marl.tasks.walker.solver import solve_velocities
 from marl.tasks.walker.world import World

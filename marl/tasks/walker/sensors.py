@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from marl.tasks.walker.articulation import joint_angle
 from marl.tasks.walker.bodies import hull_of, origin_of
 from marl.tasks.walker.constants import FPS, LOAD, LOAD_LENGTH_PER_WALKER, PARTS, RAY_LENGTH, RAY_SPACING, RAYS
 from marl.tasks.walker.geometry import cross
 from marl.tasks.walker.ground import edge_exists, edge_under, vertex
-from marl.tasks.walker.joints import joint_angle
 from marl.tasks.walker.lanes import Vec, anywhere, dot, higher, inline, kernel, lanes, lower, vec, where
 from marl.tasks.walker.structs import Rows
 from marl.tasks.walker.world import Body, World

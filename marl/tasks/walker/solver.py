@@ -8,15 +8,16 @@ from marl.tasks.walker.articulation import (
     assemble,
     assemble_lone,
     disassemble,
+    drive,
     jacobian,
     lone_row,
     lone_velocity,
+    prepare_joints,
     whiten,
 )
 from marl.tasks.walker.bodies import hull_of, walker_of
 from marl.tasks.walker.constants import GROUND, LOAD, PARTS
 from marl.tasks.walker.geometry import clamp, left_of, nowhere
-from marl.tasks.walker.joints import drive, prepare_joints
 from marl.tasks.walker.lanes import Lanes, Mask, Vec, anywhere, dot, higher, inline, kernel, lanes, sqrt, where
 from marl.tasks.walker.world import Contact, Push, Row, Walker, World
 

@@ -11,8 +11,7 @@ import numpy as np
 from marl.config.files import check_version
 from marl.runs.logs import MALFORMED
 from marl.viz.charts import COLOURS, GREY, LARGE, Chart
-from marl.viz.report.markup import Grid, pictured, tag
-from marl.viz.report.tables import Table
+from marl.viz.report.markup import Grid, Table, pictured, tag
 
 FILE = Path("analysis", "analysis.json")
 _CONDITIONS = {

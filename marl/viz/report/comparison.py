@@ -1,18 +1,25 @@
-"""The page for several runs."""
+"""Compares groups of runs on every number that their closing scores hold, and lays that out as a page."""
 
 import itertools
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from marl.runs.statistics import median_of
+from marl.runs.statistics import TOO_FEW, Estimate, gain_of, median_of, verdict
+from marl.runs.wording import score_of
 from marl.viz.charts import LARGE, Chart, Series, curves, dots
-from marl.viz.report.markup import Grid, Page, Shown, address, key, tag
-from marl.viz.report.record import Record
-from marl.viz.report.standings import RETURN, Standing, by_seed, grouped, measures, standings, table_of
-from marl.viz.report.tables import Table
+from marl.viz.report.markup import Grid, Page, Shown, Table, address, key, tag
+from marl.viz.report.record import Record, as_text
+
+RETURN = "return"
+_NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout", "device"}
+_NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
+_HEADINGS = ["measure", "group", "seeds", "median", "interval", "gain over the first", "interval", "verdict"]
 
 MOST_CHARTS, MOST_GROUPS = 12, 40  # the table has them all
 _METHOD = (
@@ -20,6 +27,148 @@ _METHOD = (
     "A gain is the median difference between a run of the group and a run of the first. Intervals go by rank, and "
     "state the coverage that so many seeds can give. Each verdict is at 5%, with no allowance for how many there are."
 )
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Of one group, on one measure."""
+
+    measure: str
+    group: str
+    by_seed: dict[Any, float]
+    baseline: "Standing | None"  # the first group's, unless this is that group
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.array(list(self.by_seed.values()))
+
+    @cached_property
+    def median(self) -> Estimate | None:
+        return median_of(self.values) if self.by_seed else None
+
+    @cached_property
+    def gain(self) -> Estimate | None:
+        if not (self.by_seed and self.baseline and self.baseline.by_seed):
+            return None
+        return gain_of(self.values, self.baseline.values)
+
+    @property
+    def verdict(self) -> str | None:
+        if self.baseline is None:
+            return None
+        return TOO_FEW if (gain := self.gain) is None else verdict(gain, len(self.by_seed), len(self.baseline.by_seed))
+
+    def row(self) -> list[str]:
+        median, gain = self.median, self.gain
+        cells = [f"{median.value:.4g}", _span(median)] if median else ["none yet", ""]
+        cells += [f"{gain.value:+.4g}", _span(gain)] if gain else ["", ""]
+        return [self.measure * (not self.baseline), self.group, str(len(self.by_seed)), *cells, self.verdict or ""]
+
+    def data(self) -> dict[str, Any]:
+        values = self.values
+        return {
+            "measure": self.measure,
+            "group": self.group,
+            "seeds": len(values),
+            "mean": float(values.mean()) if len(values) else None,
+            "std": float(values.std(ddof=1)) if len(values) > 1 else None,
+            **_columns("median", self.median),
+            **_columns("gain", self.gain),
+            "verdict": self.verdict,
+        }
+
+
+def _span(estimate: Estimate) -> str:
+    if estimate.coverage is None:
+        return ""
+    return f"{estimate.low:.4g} to {estimate.high:.4g} ({int(100 * estimate.coverage + 1e-9)}%)"
+
+
+def _columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    parts = asdict(estimate) if estimate else {}
+    return {name: parts.get("value")} | {f"{name}_{part}": parts.get(part) for part in ("low", "high", "coverage")}
+
+
+def standings(groups: Mapping[str, list[Record]]) -> list[Standing]:
+    """Measure by measure, with the return first. Only finished runs count."""
+    measured = {
+        label: [(each.config.get("seed"), measures(each)) for each in runs if each.result]
+        for label, runs in groups.items()
+    }
+    every, result = [own for runs in measured.values() for _, own in runs], []
+    for name in dict.fromkeys([RETURN, *(name for own in every for name in own)]):
+        if name.startswith("episode length") and len({own.get(name) for own in every}) == 1:
+            continue
+        first = None
+        for label, runs in measured.items():
+            values = by_seed((seed, own[name]) for seed, own in runs if name in own)
+            result.append(Standing(name, label, values, first))
+            first = first or result[-1]
+    return result
+
+
+def table_of(ranked: list[Standing]) -> Table:
+    return Table("comparison", [each.row() for each in ranked], _HEADINGS, [each.data() for each in ranked])
+
+
+def by_seed(runs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Runs that repeat a seed are no further evidence, and count as one."""
+    values = defaultdict(list)
+    for seed, value in runs:
+        values[seed].append(value)
+    return {seed: np.mean(each, 0) for seed, each in values.items()}
+
+
+def measures(record: Record) -> dict[str, float]:
+    reports = record.reports
+    found = {} if record.score is None else {RETURN: record.score}
+    for report in reports:
+        place = f" on {report['env']}" * (len(reports) > 1)
+        found |= {name + place: value for name, value in _measures_in(report) if place or name != RETURN}
+    return found
+
+
+def _measures_in(report: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    yield RETURN, score_of(report)
+    yield from ((f"return of {team}", own) for team, own in report.get("returns_by_team", {}).items())
+    if "distance" in report:
+        yield from (("distance, m", report["distance"]), ("fall rate", report["fall_rate"]))
+    for name, values in report["info"].items():
+        yield from ((f"info {name}, {kind}", values[kind]) for kind in ("final", "mean"))
+    yield "episode length", report["length"]["mean"]
+
+
+def grouped(records: list[Record]) -> dict[str, list[Record]]:
+    """Runs that differ only in their seeds form a group, named by the settings in which it differs from the others."""
+    groups = _grouped(records, ignoring=_NO_BEARING)
+    seeds = [[record.config.get("seed") for record in members] for members in groups.values()]
+    # Where a seed comes twice, one of those lesser settings is what is being compared.
+    return groups if all(len(set(own)) == len(own) for own in seeds) else _grouped(records, ignoring={"seed"})
+
+
+def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record]]:
+    names = dict.fromkeys(name for record in records for name in record.config if name not in ignoring)
+    differing = [name for name in names if len({_shown(record, name) for record in records}) > 1]
+    by_settings = defaultdict(list)
+    for record in records:
+        by_settings[tuple(f"{name} {_shown(record, name)}" for name in differing)].append(record)
+
+    groups = defaultdict(list)
+    for settings, members in by_settings.items():
+        # One name can stand for several environments: a lambda's, or that of a file that was edited between runs.
+        has_variants = len({record.fingerprint for record in members} - {""}) > 1
+        for record in members:
+            variant = [f"env variant {record.fingerprint or 'unknown'}"] * has_variants
+            groups[", ".join([*settings, *variant]) or "all"].append(record)
+    return groups
+
+
+def _shown(record: Record, name: str) -> str:
+    value = record.config.get(name)
+    # A run resumed for some minutes ends up with a total that is a few seconds off its siblings'.
+    if name == "minutes" and isinstance(value, float):
+        return f"{value:.2g}" if value < 10 else str(round(value))
+    return as_text(value)
 
 
 def comparison_page(records: list[Record], folder: Path) -> Page:

@@ -8,9 +8,8 @@ from marl.viz import views
 from marl.viz.charts import COLOURS, LARGE, Series, curves, shares
 from marl.viz.recordings import list_gifs
 from marl.viz.report import analysis
-from marl.viz.report.markup import Grid, Markup, Page, Shown, address, pictured, tag
+from marl.viz.report.markup import Grid, Markup, Page, Shown, Table, address, pictured, tag
 from marl.viz.report.record import Record, as_text
-from marl.viz.report.tables import Table
 
 _ONE_LINE_CHARTS = {
     "eval_distance": "Distance in evaluation, m",

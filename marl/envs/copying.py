@@ -1,4 +1,4 @@
-"""Gives each instance of an environment its own arguments, since a factory may change them."""
+"""Copies of data that an environment may change: what it has shown, and the arguments that it is made with."""
 
 import argparse
 import copy
@@ -17,6 +17,32 @@ MOST_IN_ARRAYS = 2**22  # bytes in one argument, which may be a data set of many
 
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _CONTAINERS = (dict, list, deque, set, bytearray, UserDict, UserList, SimpleNamespace, argparse.Namespace)
+
+
+def snapshot(value: Any, depth: int = 8) -> Any:
+    """A copy of the arrays and containers in an observation, a mask or an info, which may even hold itself."""
+    if type(value) in _ATOMS or not depth:
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {key: snapshot(part, depth - 1) for key, part in value.items()}
+    if isinstance(value, list):
+        return [snapshot(part, depth - 1) for part in value]
+    if isinstance(value, tuple):
+        parts = (snapshot(part, depth - 1) for part in value)
+        return value._make(parts) if hasattr(value, "_make") else tuple(parts)
+    is_tensor = hasattr(type(value), "detach") and hasattr(type(value), "clone")
+    return value.detach().clone() if is_tensor else value
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two snapshots hold the same values."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(are_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    return np.array_equal(first, second)
 
 
 def call_with_copies(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:

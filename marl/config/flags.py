@@ -1,10 +1,10 @@
-"""Flags and their help, from the settings' declarations. An algorithm's take torch, so they come only if asked for."""
+"""Command-line flags and their help, made from the settings' declarations."""
 
 import argparse
 import dataclasses
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from marl.config.layers import flag, spelled
@@ -19,9 +19,14 @@ FIRST_FLAGS = (
     *("discount", "policy_lr", "eval_episodes", "gif_every"),
 )
 
+# Returns the built-in algorithms by name. That imports torch, so it is called only when their flags are needed.
+FindAlgorithms = Callable[[], Mapping[str, Any]]
+
 
 class Parser(argparse.ArgumentParser):
-    preset: Mapping[str, Any] | None = None  # once it takes a run's settings
+    """It raises UsageError for a mistake, and leaves out of its result the flags that were not given."""
+
+    preset: Mapping[str, Any] | None = None  # set by `take_settings`
     _has_algorithms = False
 
     def __init__(self, **options: Any) -> None:
@@ -36,7 +41,9 @@ class Parser(argparse.ArgumentParser):
         known, unknown = super().parse_known_args(args, namespace)
         if unknown and self.preset is not None and not self._has_algorithms:
             self._has_algorithms = True
-            _add_flags(self, _algorithms()[1].values())
+            kinds = self.find_algorithms().values()
+            fields = {field.name: field for kind in kinds for field in dataclasses.fields(kind.Settings)}
+            _add_flags(self, fields.values())
             return self.parse_known_args(args, namespace)
         if unknown:
             word = unknown[0].partition("=")[0]
@@ -44,8 +51,11 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(f"Unknown argument {word}.{hint}")
         return known, unknown
 
-    def take_settings(self, preset: Mapping[str, Any], example: str, own: Iterable[Any] = ()) -> None:
-        """Every setting of a run, after the sections that are the command's `own`."""
+    def take_settings(
+        self, preset: Mapping[str, Any], example: str, find_algorithms: FindAlgorithms, own: Iterable[Any] = ()
+    ) -> None:
+        """Add a flag for every setting of a run, after those of the sections that are the command's `own`."""
+        self.find_algorithms = find_algorithms
         self.preset, self.example, self.own = preset, example, list(own)
         self.add_argument("-h", "--help", nargs="?", const="", action=_Help)
         self.add_argument("--config")
@@ -54,7 +64,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Help(argparse.Action):
-    """The first flags, or those of a topic."""
+    """Prints the flags to start with or, after `--help TOPIC`, the flags of that topic."""
 
     def __call__(self, parser: Any, namespace: Any, topic: Any, option_string: Any = None) -> None:
         topics = f"{', '.join(SECTIONS)}, an algorithm such as ddpg or ppo, or all"
@@ -63,37 +73,35 @@ class _Help(argparse.Action):
         page.formatter_class = argparse.RawDescriptionHelpFormatter
         page.epilog = None if topic else f"For example:\n  {parser.prog} {parser.example}\n\n{more}"
         page.add_argument("--config", metavar="FILE.toml", help="read settings from a file; flags win over it")
-        first = {"The flags to start with": [RUN_FIELDS[name] for name in FIRST_FLAGS]}
-        sections = _titled(parser.own if topic in ("", "all") else []) | (_topic(topic, topics) if topic else first)
+        sections = _titled(parser.own) if topic in ("", "all") else {}
+        if topic:
+            sections |= _topic(topic, topics, parser.find_algorithms)
+        else:
+            sections["The flags to start with"] = [RUN_FIELDS[name] for name in FIRST_FLAGS]
         for title, fields in sections.items():
             _add_flags(page.add_argument_group(title), fields, parser.preset)
         page.print_help()
         parser.exit()
 
 
-def _algorithms() -> tuple[Mapping[str, Any], Mapping[str, dataclasses.Field]]:
-    """The built-in ones and their flags, which take torch to find."""
-    from marl.training.configuring import ALGORITHM_FIELDS, ALGORITHMS
-
-    return ALGORITHMS, ALGORITHM_FIELDS
-
-
 def _titled(sections: Iterable[Any]) -> dict[Any, Any]:
     return {section.__doc__: dataclasses.fields(section) for section in sections}
 
 
-def _topic(topic: str, topics: str) -> dict[Any, Any]:
-    """Fields under their titles."""
+def _topic(topic: str, topics: str, find_algorithms: FindAlgorithms) -> dict[Any, Any]:
+    """Return the fields of a help topic, by the title of their section."""
     if topic in SECTIONS:
         return _titled([SECTIONS[topic]])
-    algorithms, sections = _algorithms()[0], _titled(SECTIONS.values() if topic == "all" else [])
+    algorithms, sections = find_algorithms(), _titled(SECTIONS.values() if topic == "all" else [])
     if topic not in (*algorithms, "all"):
         raise UsageError(f"--help takes {topics}, not {topic}.")
     for settings in dict.fromkeys(kind.Settings for name, kind in algorithms.items() if topic in (name, "all")):
         names = [name for name, kind in algorithms.items() if kind.Settings is settings]
         defaults = ", ".join(spelled(*pair) for pair in algorithms[names[0]].defaults.items())
         shown = {field.name for fields in sections.values() for field in fields}
-        title = f"--algo {' and '.join(names)}" + f", whose defaults include {defaults}" * bool(defaults)
+        title = f"--algo {' and '.join(names)}"
+        if defaults:
+            title += f", whose defaults include {defaults}"
         sections[title] = [field for field in dataclasses.fields(settings) if field.name not in shown]
     return sections
 
