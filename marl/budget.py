@@ -10,7 +10,8 @@ class Budget:
     """Steps, minutes or both: whichever runs out first."""
 
     def __init__(self, steps: int | None, minutes: float | None) -> None:
-        self._steps, self._seconds = steps, None if minutes is None else 60 * minutes
+        self._steps = steps
+        self._seconds = None if minutes is None else 60 * minutes
         self._start = time.monotonic()
         self.steps = 0
 
@@ -43,11 +44,14 @@ class Interval:
     """Comes due every `steps` steps or, without those, `times` times over the budget."""
 
     def __init__(self, budget: Budget, steps: int | None, times: int) -> None:
-        self._budget, self._steps, self._times = budget, steps, times
+        self._budget = budget
+        self._steps = steps
+        self._times = times
         self._passed = self._count()
 
     def due(self) -> bool:
-        before, self._passed = self._passed, self._count()
+        before = self._passed
+        self._passed = self._count()
         return self._passed > before
 
     def _count(self) -> int:

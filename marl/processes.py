@@ -10,7 +10,10 @@ from typing import Any
 import psutil
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_PR_SET_PDEATHSIG, _SIGKILL, _SIGTERM = 1, 9, 15  # Linux's
+# Linux's numbers.
+_PR_SET_PDEATHSIG = 1
+_SIGKILL = 9
+_SIGTERM = 15
 
 
 def usable_cores() -> int:

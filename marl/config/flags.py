@@ -56,7 +56,9 @@ class Parser(argparse.ArgumentParser):
     ) -> None:
         """Add a flag for every setting of a run, after those of the sections that are the command's `own`."""
         self.find_algorithms = find_algorithms
-        self.preset, self.example, self.own = preset, example, list(own)
+        self.preset = preset
+        self.example = example
+        self.own = list(own)
         self.add_argument("-h", "--help", nargs="?", const="", action=_Help)
         self.add_argument("--config")
         for fields in (*map(dataclasses.fields, self.own), RUN_FIELDS.values()):
@@ -92,7 +94,8 @@ def _topic(topic: str, topics: str, find_algorithms: FindAlgorithms) -> dict[Any
     """Return the fields of a help topic, by the title of their section."""
     if topic in SECTIONS:
         return _titled([SECTIONS[topic]])
-    algorithms, sections = find_algorithms(), _titled(SECTIONS.values() if topic == "all" else [])
+    algorithms = find_algorithms()
+    sections = _titled(SECTIONS.values() if topic == "all" else [])
     if topic not in (*algorithms, "all"):
         raise UsageError(f"--help takes {topics}, not {topic}.")
     for settings in dict.fromkeys(kind.Settings for name, kind in algorithms.items() if topic in (name, "all")):

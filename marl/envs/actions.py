@@ -37,7 +37,8 @@ class ActionLayout:
         self.continuous = max(map(len, reals))
         counts = [[int(high - low) + 1 for low, high in own] for own in picks]
         sizes = [max(column) for column in itertools.zip_longest(*counts, fillvalue=0)]  # [head]
-        self.heads, self.choices = len(sizes), max(sizes, default=0)
+        self.heads = len(sizes)
+        self.choices = max(sizes, default=0)
         self.is_packed = may_pack and self.heads * self.choices > max(2 * sum(sizes), LEAST_TO_PACK)
         self.mask_shape = (1, sum(sizes)) if self.is_packed else (self.heads, self.choices)
         self._blocks = [(len(list(run)), size) for size, run in itertools.groupby(sizes)]  # of heads that are alike

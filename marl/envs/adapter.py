@@ -95,7 +95,8 @@ class Adapter(ForeignEnv):
                 timestep.rewards[row, self.spec.index(agent)] += reward
 
     def _advance_one(self, timestep: TimeStep, row: int, copy: int, actions: list[Callable[[int], Any]]) -> None:
-        spec, env = self.spec, self._envs[copy]
+        spec = self.spec
+        env = self._envs[copy]
         acted = {agent: spec.index(agent) for agent in self._acting[copy]}
         result = env.step({agent: actions[i](row) for agent, i in acted.items()})
         observations, paid, ended, cut_off, self._infos[copy] = self._checked(result)
@@ -110,7 +111,9 @@ class Adapter(ForeignEnv):
         newcomers = [
             agent for agent in env.agents if agent not in staying and is_newcomer(self._infos[copy].get(agent))
         ]
-        self._acting[copy], out_of_time, leaving = [*staying, *newcomers], False, []
+        self._acting[copy] = [*staying, *newcomers]
+        out_of_time = False
+        leaving = []
         there = acted | {agent: spec.index(agent) for agent in self._waiting_agents[copy]}
         left = env.waiting if self._lists_waiting else [agent for agent in there if agent not in staying]
         left = [agent for agent in left if not any(endings_of(agent, ended, cut_off))]
@@ -155,8 +158,11 @@ class Adapter(ForeignEnv):
         out_of_time: bool = False,
     ) -> Mapping:
         """Returns the infos, with the positions and the masks that the environment keeps elsewhere."""
-        env, acting, masks_of = self._envs[copy], self._acting[copy], self._masks[copy]
-        waiting, self._observations[copy] = self._waiting_agents[copy], observations
+        env = self._envs[copy]
+        acting = self._acting[copy]
+        masks_of = self._masks[copy]
+        waiting = self._waiting_agents[copy]
+        self._observations[copy] = observations
         for agent in acting:
             seen.alive[row, self.spec.index(agent)] = True
         for index in map(self.spec.index, waiting):

@@ -57,6 +57,7 @@ def _put_back() -> None:
     for name, value in _ours.items():
         if os.environ.get(name) == value:
             del os.environ[name]
-    pygame, drivers = sys.modules.get("pygame"), _ours.get("SDL_VIDEODRIVER", "").split(",")
+    pygame = sys.modules.get("pygame")
+    drivers = _ours.get("SDL_VIDEODRIVER", "").split(",")
     if pygame is not None and pygame.display.get_init() and pygame.display.get_driver() in drivers:
         pygame.display.quit()

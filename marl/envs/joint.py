@@ -25,7 +25,8 @@ def agents_in(env: gymnasium.Env) -> dict[Any, tuple[spaces.Space, spaces.Space]
     """Each agent's observation space and action space, if the environment's own could be read that way."""
     seen, done = (getattr(env, name, None) for name in ("observation_space", "action_space"))
     if _has_only_spaces_by_agent(env):
-        seen, done = attribute_of(env, "observation_spaces"), attribute_of(env, "action_spaces")
+        seen = attribute_of(env, "observation_spaces")
+        done = attribute_of(env, "action_spaces")
     if isinstance(seen, spaces.Tuple) and isinstance(done, spaces.Tuple) and len(seen) == len(done):
         names = _declared(env)
         if not (len(set(map(str, names))) == len(seen) and all(isinstance(name, str) for name in names)):
@@ -112,7 +113,8 @@ class JointAgents(GymnasiumAgents):
     def step(self, actions: dict) -> tuple[dict, dict, dict, dict, dict]:
         observation, reward, terminated, truncated, info = self.raw_step(self.joined(actions))
         rewards = self._for_each(reward, "rewards")
-        terminations, truncations = self._flags(terminated, "terminations"), self._flags(truncated, "truncations")
+        terminations = self._flags(terminated, "terminations")
+        truncations = self._flags(truncated, "truncations")
         self._asks_only_the_living |= EVERYONE in terminations or EVERYONE in truncations
         self._gone.update(each for each in self._pairs if any(endings_of(each, terminations, truncations)))
         return self._see(observation), rewards, terminations, truncations, self._infos(info)

@@ -43,7 +43,8 @@ class Picture:
     @cached_property
     def folded(self) -> tuple[int, int, int]:
         """Its own shape as the channels before its pixels, the pixels, and the channels after."""
-        shape, axis = self.own_shape, self.axis
+        shape = self.own_shape
+        axis = self.axis
         return math.prod(shape[:axis]), shape[axis] * shape[axis + 1], math.prod(shape[axis + 2 :])
 
     @cached_property
@@ -56,7 +57,8 @@ class Picture:
         return values.reshape(*batch, *self.folded).swapaxes(-3, -2).reshape(*batch, *self.shape)
 
     def to_flat(self, values: np.ndarray) -> np.ndarray:
-        (before, pixels, after), batch = self.folded, values.shape[:-3]
+        before, pixels, after = self.folded
+        batch = values.shape[:-3]
         return values.reshape(*batch, pixels, before, after).swapaxes(-3, -2).reshape(*batch, before * pixels * after)
 
 
@@ -86,7 +88,8 @@ class ObservationLayout:
         self, observation_spaces: Sequence[spaces.Space], typed: bool, convolved: str = "", float64: bool = False
     ) -> None:
         """`convolved` is the --encoder that picks the pictures."""
-        self.spaces, self.typed = observation_spaces, typed and not convolved
+        self.spaces = observation_spaces
+        self.typed = typed and not convolved
         self.size = max(map(flat_size, observation_spaces))  # of a flat row
         own = [list(_slots(space, convolved, self.typed)) for space in observation_spaces]
         vectors = [sum(flat_size(leaf) for leaf, slot, _ in parts if slot is None) for parts in own]
@@ -165,7 +168,8 @@ def _write_picture(into: np.ndarray, where: int | slice, agent: int, picture: Pi
     if not picture.axis and value.shape == copies + picture.shape and value.dtype == into.dtype:
         into[where, agent] = value  # the usual case, which a swarm meets many times a step
         return
-    expected, size = copies + picture.own_shape, math.prod(picture.shape)
+    expected = copies + picture.own_shape
+    size = math.prod(picture.shape)
     sides = [[side for side in shape if side != 1] for shape in (value.shape, expected, (*copies, size))]
     if sides[0] not in sides[1:]:
         raise (PictureMisfit if value.size == math.prod(expected) else ValueError)(
@@ -214,7 +218,8 @@ def _split(space: spaces.Space, value: Any) -> list[Any]:
 def _checked(leaf: spaces.Space, value: Any, dtype: Any, copies: int | None) -> np.ndarray:
     """One simple space's values as a row, or as a row for each of the `copies`."""
     choices = choices_of(leaf)
-    row, size = np.asarray(value, np.int64 if choices else dtype), math.prod(leaf.shape or ())
+    row = np.asarray(value, np.int64 if choices else dtype)
+    size = math.prod(leaf.shape or ())
     if copies is not None and (row.shape[:1] != (copies,) or row.size != copies * size):
         raise ValueError(f"it has the shape {row.shape}, not {(copies, *(leaf.shape or ()))}")
     row = row.ravel() if copies is None else row.reshape(copies, size)

@@ -18,7 +18,8 @@ class SingleCopy(ParallelEnv):
     def __init__(self, name: str, batch: BatchedEnv, render_mode: str | None) -> None:
         if render_mode not in (None, "rgb_array"):
             raise UsageError(f'{name} supports render_mode="rgb_array", not {render_mode!r}.')
-        self.batch, spec = batch, batch.spec
+        self.batch = batch
+        spec = batch.spec
         self.metadata = {
             "name": name,
             "render_modes": ["rgb_array"],
@@ -53,7 +54,9 @@ class SingleCopy(ParallelEnv):
         return self._by_agent(self._seen.leaves[0], there), self._infos(there)
 
     def step(self, actions: dict) -> tuple[dict, dict, dict, dict, dict]:
-        spec, acted, flat = self.batch.spec, self.agents, self._no_actions()
+        spec = self.batch.spec
+        acted = self.agents
+        flat = self._no_actions()
         if self._seeded and not acted:  # SuperSuit's black_death steps once more
             return {}, {}, {}, {}, {}
         for agent in acted:
@@ -67,7 +70,8 @@ class SingleCopy(ParallelEnv):
         if not timestep.ended[0]:
             self._skip_empty_steps()
         observations |= self._by_agent(self._seen.leaves[0], self.agents)
-        named, infos = list(observations), self._infos(list(observations))
+        named = list(observations)
+        infos = self._infos(list(observations))
         for agent in self.agents:
             if timestep.terminated[0, spec.index(agent)]:
                 infos[agent]["newcomer"] = True

@@ -56,7 +56,8 @@ def is_batched(env: Code) -> TypeGuard[str]:
 def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
     if is_batched(env):
         return _build_builtin(env, kwargs, options)
-    factory, crowded = _factory(env), headless.is_held()
+    factory = _factory(env)
+    crowded = headless.is_held()
     if options.device is not None and _takes_a_device(factory):
         kwargs = {"device": str(options.device), **kwargs}
     with contextlib.ExitStack() as opened:

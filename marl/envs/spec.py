@@ -14,7 +14,8 @@ from marl.envs.observations import ObservationLayout, flat_size
 from marl.envs.spaces import Description, describe, is_blurred_by_float32, rebuild
 from marl.errors import UsageError, did_you_mean
 
-MAX_VECTOR_SIZE, MAX_OBSERVATION_SIZE = 50_000, 1_000_000  # values that are flattened, and values in all
+MAX_VECTOR_SIZE = 50_000  # values that are flattened
+MAX_OBSERVATION_SIZE = 1_000_000  # values in all
 ONE_AGENT = "agent_0"  # a Gymnasium environment's
 
 
@@ -178,7 +179,8 @@ class EnvSpec:
         """
         stuck = []
         for agent in agents:
-            index, info = self.index(agent), infos.get(agent)
+            index = self.index(agent)
+            info = infos.get(agent)
             try:
                 self.observation_layout.write(seen.leaves, row, index, observations[agent])
             except (ValueError, TypeError, KeyError, IndexError) as error:

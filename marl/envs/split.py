@@ -27,7 +27,8 @@ class GymnasiumAgents(ParallelEnv):
         self.render_mode = env.render_mode
         self.possible_agents = list(pairs)
         self.agents: list[Any] = []
-        self._pairs, self._masks = pairs, attribute_of(env, "action_masks")
+        self._pairs = pairs
+        self._masks = attribute_of(env, "action_masks")
 
     def observation_space(self, agent: Any) -> spaces.Space:
         return self._pairs[agent][0]
@@ -86,7 +87,8 @@ class _Body(GymnasiumAgents):
         if not (actions or self.agents):  # SuperSuit's black_death steps once more
             return {}, {}, {}, {}, {}
         observation, reward, *flags, info = self.raw_step(self._join(actions))
-        everyone, (terminated, truncated) = self.possible_agents, _whole_endings(*flags)
+        everyone = self.possible_agents
+        terminated, truncated = _whole_endings(*flags)
         if terminated or truncated:
             self.agents = []
         return (
@@ -111,7 +113,8 @@ def _whole_endings(terminated: Any, truncated: Any) -> tuple[bool, bool]:
             flags = flags[EVERYONE] if EVERYONE in flags else [flags[key] for key in sorted(flags, key=str)] or False
         return np.array(flags.tolist() if hasattr(flags, "tolist") else flags, bool).ravel()
 
-    ended, cut_off = parts(terminated), parts(truncated)
+    ended = parts(terminated)
+    cut_off = parts(truncated)
     over = bool((ended | cut_off).all())
     return bool(ended.all()), over and bool(cut_off.any())
 
@@ -136,7 +139,8 @@ class _SplitBody(_Body):
         pairs = {a: (_part(env.observation_space, seen[a]), _part(env.action_space, moved[a])) for a in moved}
         super().__init__(env, pairs)
         self.metadata["topology"] = "line"  # which lets parts with shared weights tell themselves apart
-        self._seen, self._moved = seen, moved
+        self._seen = seen
+        self._moved = moved
 
     def _share(self, observation: Any) -> dict[str, Any]:
         return {agent: np.ravel(observation)[indices] for agent, indices in self._seen.items()}
@@ -164,7 +168,8 @@ def split_body(
         raise UsageError("split_body needs Box observations and Box actions.")
     if set(observations) != set(actions):
         raise UsageError(f"observations names {list(observations)}, but actions names {list(actions)}.")
-    seen_size, moved_size = env.observation_space.low.size, env.action_space.low.size
+    seen_size = env.observation_space.low.size
+    moved_size = env.action_space.low.size
     owned = sorted(index for indices in actions.values() for index in indices)
     if owned != list(range(moved_size)):
         raise UsageError(f"actions must give each index from 0 to {moved_size - 1} to one agent, not {owned}.")

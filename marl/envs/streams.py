@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-FACTORS, SHIFTS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)), tuple(map(np.uint64, (30, 27, 31)))
+FACTORS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
+SHIFTS = tuple(map(np.uint64, (30, 27, 31)))
 
 
 def scramble(counter: Any) -> Any:

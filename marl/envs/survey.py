@@ -18,11 +18,16 @@ from marl.envs.spec import Observation
 from marl.errors import in_one_line
 from marl.seeds import seeded_globals
 
-FEW_STEPS, STEPS = 10, 100  # that are looked at: at least, and at most
-MOST_REPLAYS, REPLAYED_STEPS = 20, 500  # of one seed, since an instance may change only now and then
-SEED, OTHER_SEED = 1, 2
+FEW_STEPS = 10  # the fewest that a survey looks at
+STEPS = 100  # the most
+# One seed is replayed many times, since an instance may change only now and then.
+MOST_REPLAYS = 20
+REPLAYED_STEPS = 500
+SEED = 1
+OTHER_SEED = 2
 # Two instances have hung if they take so many seconds, and so many times as long as one took alone.
-PATIENCE_SECONDS, PATIENCE_FACTOR = 5, 10
+PATIENCE_SECONDS = 5
+PATIENCE_FACTOR = 10
 DISTURBED = "they disturb each other"
 ROUNDING_IN_FLOAT64 = 1e-12  # a value that moves by less than this share of itself is constant
 WHOLE_IN_FLOAT32 = 2**24  # beyond this, it cannot even count
@@ -93,7 +98,8 @@ def needs_float64(moments: list[Moment]) -> bool:
     if values.dtype != np.float64 or not values.size:
         return False
     values = np.ma.masked_equal(values.reshape(len(values), -1), 0)  # absent agents, and padding
-    size, spread = np.abs(values).max(0), values.std(0)
+    size = np.abs(values).max(0)
+    spread = values.std(0)
     is_blurred = (spread > ROUNDING_IN_FLOAT64 * size) & (values != values.astype(np.float32)).any(0)
     # A large value may hold still in so short a time, and move later.
     return bool((is_narrow(spread, size) & (is_blurred | (size > WHOLE_IN_FLOAT32))).filled(False).any())

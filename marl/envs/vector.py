@@ -68,7 +68,8 @@ class VectorAdapter(ForeignEnv):
             env.setup(options.copies)
         if not len(getattr(env, "possible_agents", ())):
             raise UsageError(f"{type(env).__name__} must list its possible_agents, by the end of setup().")
-        self._env, self._agents = env, list(env.possible_agents)
+        self._env = env
+        self._agents = list(env.possible_agents)
         super().__init__(declared_spec(env), options)
         self._seeds = np.zeros(self.copies, np.int64)
         self._gone = np.ones(self._alive.shape, bool)  # as the environment has flagged them
@@ -105,14 +106,16 @@ class VectorAdapter(ForeignEnv):
             )
         if len(over := np.flatnonzero(self._over)):
             self._begin(over, self._seeds[over])
-        present, flat = ~self._gone, self._idle_actions()
+        present = ~self._gone
+        flat = self._idle_actions()
         flat[copies] = np.where(present[copies, :, None], actions, flat[copies])
         observations, rewards, (terminated, truncated, all_over), self._infos = self._step(flat)
         if (stated := self._presence(self._infos)) is None:
             self._gone |= terminated | truncated
             self._over[:] = self._gone.all(1)
         else:
-            self._gone, self._over = ~stated | all_over, all_over.all(1)
+            self._gone = ~stated | all_over
+            self._over = all_over.all(1)
             terminated |= (truncated & ~self._gone) | (~stated & ~truncated)  # replaced, or gone without a word
         seen = self._read(observations, self._infos, present | ~self._gone, asked=copies)
         self._masks = seen.masks
@@ -120,7 +123,8 @@ class VectorAdapter(ForeignEnv):
 
     def _idle_actions(self) -> np.ndarray:
         """The middle of each range, and the first choice that is allowed."""
-        layout, shape = self.spec.layout, self._gone.shape
+        layout = self.spec.layout
+        shape = self._gone.shape
         choices = self._masks.reshape(*shape, layout.width - layout.continuous)
         return layout.to_flat(np.concatenate([np.zeros((*shape, layout.continuous)), choices], -1))
 
@@ -130,7 +134,8 @@ class VectorAdapter(ForeignEnv):
         if not (isinstance(result, tuple) and len(result) == 2):
             raise UsageError("The environment's reset() must return (observations, infos).")
         stated = self._presence(infos := checked_infos(result[1], "reset()"))
-        self._gone[copies], self._over[copies] = False if stated is None else ~stated[copies], False
+        self._gone[copies] = False if stated is None else ~stated[copies]
+        self._over[copies] = False
         return result[0], infos
 
     def _fetched(self, result: Any) -> Any:
@@ -189,7 +194,8 @@ class VectorAdapter(ForeignEnv):
 
     def _read(self, observations: Any, infos: Mapping, present: np.ndarray, asked: np.ndarray) -> Observation:
         """Of every copy. Only those that are `present` [copy, agent] see anything."""
-        spec, seen = self.spec, self.spec.blank(self.copies)
+        spec = self.spec
+        seen = self.spec.blank(self.copies)
         seen.alive[:] = ~self._gone
         if self.device is not None:
             seen.leaves = (as_tensors(seen.leaves[0][:0], self.device).new_zeros(seen.leaves[0].shape),)
@@ -235,7 +241,8 @@ class VectorAdapter(ForeignEnv):
         return masks
 
     def _read_mask(self, seen: Observation, index: int, mask: Any, asked: np.ndarray) -> None:
-        exists, own = self.spec.layout.exists[index], seen.masks[:, index]
+        exists = self.spec.layout.exists[index]
+        own = seen.masks[:, index]
         own[:] = exists
         if mask is not None and exists.any():
             own[:, exists] = self._columns(mask, f"action mask of {self._agents[index]}", exists.sum()) != 0

@@ -22,8 +22,10 @@ class Vmas(VectorEnv):
         self._vmas = vmas = importlib.import_module("vmas")
         if scenario not in (known := [*vmas.scenarios, *vmas.debug_scenarios, *vmas.mpe_scenarios]):
             raise UsageError(f"VMAS has no scenario {scenario}.{did_you_mean(scenario, known)}")
-        self._scenario, self._kwargs = scenario, {"max_steps": MAX_STEPS, "device": device, **kwargs}
-        self.device, self.metadata = device, {"render_fps": 10}
+        self._scenario = scenario
+        self._kwargs = {"max_steps": MAX_STEPS, "device": device, **kwargs}
+        self.device = device
+        self.metadata = {"render_fps": 10}
 
     def setup(self, copies: int) -> None:
         ours = {"num_envs": copies, "dict_spaces": True, "terminated_truncated": True, "wrapper": None}

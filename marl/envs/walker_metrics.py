@@ -16,7 +16,8 @@ def stock_metrics(env: Any) -> WalkerMetrics | None:
     for inside in ("unwrapped", "env", "unwrapped"):  # multiwalker and a split body each hold another environment
         world = getattr(world, inside, world)
     if type(world).__name__ == "MultiWalkerEnv":
-        x, start = world.package.position.x, sum(world.start_x) / len(world.start_x)
+        x = world.package.position.x
+        start = sum(world.start_x) / len(world.start_x)
         return WalkerMetrics(x - start, bool(world.game_over or world.fallen_walkers.any() or x < 0))
     if type(world).__name__ == "BipedalWalker":
         x = world.hull.position.x

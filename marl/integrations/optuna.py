@@ -12,7 +12,8 @@ from optuna.trial import TrialState
 from marl.config.sweeping import Span
 
 RANDOM_TRIALS = 6  # before the sampler trusts its model
-UNPRUNED_TRIALS, UNPRUNED_EVALUATIONS = 3, 2
+UNPRUNED_TRIALS = 3
+UNPRUNED_EVALUATIONS = 2
 
 
 class Study:

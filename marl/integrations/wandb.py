@@ -20,7 +20,8 @@ PATIENCE = 60  # seconds for a login, a first answer or the last upload
 
 class WandbMirror:
     def __init__(self, project: str, folder: Path) -> None:
-        self._folder, self._run = folder, None
+        self._folder = folder
+        self._run = None
         self._shown = set(list_gifs(folder))  # by the call that this one resumes
         self._broken = False
         with self._surviving():

@@ -62,7 +62,9 @@ class Logs:
     def __init__(self, folder: Path, step: int, mirrors: Sequence[Board] = ()) -> None:
         self._files = {}
         for table in TABLES:
-            path, seen, kept = folder / f"{table}.jsonl", 0, 0
+            path = folder / f"{table}.jsonl"
+            seen = 0
+            kept = 0
             for row, size in _whole_rows(path):
                 seen += size
                 kept = seen if row.get("step", math.inf) <= step else kept

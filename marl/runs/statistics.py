@@ -26,7 +26,8 @@ def mean_interval(values: np.ndarray) -> list[float] | None:
 
     if len(values) < 2:
         return None
-    mean, error = values.mean(dtype=float), values.std(ddof=1, dtype=float) / math.sqrt(len(values))
+    mean = values.mean(dtype=float)
+    error = values.std(ddof=1, dtype=float) / math.sqrt(len(values))
     return [float(mean + sign * stdtrit(len(values) - 1, (1 + LEVEL) / 2) * error) for sign in (-1, 1)]
 
 
@@ -42,7 +43,8 @@ def compare_paired(returns: np.ndarray, baseline: np.ndarray) -> Comparison:
     from scipy.special import stdtrit
 
     count = min(len(returns), len(baseline))
-    returns, baseline = returns[:count], baseline[:count]
+    returns = returns[:count]
+    baseline = baseline[:count]
     if np.allclose(returns, baseline, rtol=1e-6, atol=0):
         return Comparison.SAME
     gains = returns - baseline
@@ -87,7 +89,8 @@ def gain_of(scores: np.ndarray, baseline: np.ndarray) -> Estimate:
     n, m = len(scores), len(baseline)
     if min(n, m) < FEWEST_SEEDS:
         return Estimate(float(np.median(differences)))
-    (ours, our_coverage), (theirs, their_coverage) = _median_rank(n), _median_rank(m)
+    ours, our_coverage = _median_rank(n)
+    theirs, their_coverage = _median_rank(m)
     share = NormalDist(0.5, 0.5 / math.sqrt(min(n, m))).inv_cdf((1 - LEVEL) / 2)
     rank = max(1, min(math.ceil(share * n * m), ours * m, theirs * n))
     return _between(differences, rank, min(our_coverage, their_coverage))

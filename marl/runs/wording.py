@@ -5,7 +5,8 @@ from typing import Any
 
 
 def in_words(report: Mapping[str, Any]) -> dict[str, str]:
-    mean, length = f"{report['mean_return']:.4g} per agent", report["length"]
+    mean = f"{report['mean_return']:.4g} per agent"
+    length = report["length"]
     if report["interval"]:
         low, high = report["interval"]
         mean += f" (95% interval {low:.4g} to {high:.4g}; deviation {report['std_return']:.4g})"

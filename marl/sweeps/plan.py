@@ -18,7 +18,8 @@ from marl.runs.migrations import defaults_of, read_migrated
 from marl.training.configuring import FIELDS, build_config, users_settings
 
 FILE = "sweep.toml"
-SEEDS, TRIALS = 5, 20
+SEEDS = 5
+TRIALS = 20
 BUDGET = ("steps", "minutes")
 MAY_CHANGE = (*HOW_TO_RUN, "cluster", "quiet")  # when a sweep resumes
 
@@ -63,7 +64,8 @@ class Plan:
 
     @property
     def axes(self) -> dict[str, Any]:
-        search, grid = self.options.search, self.options.grid
+        search = self.options.search
+        grid = self.options.grid
         return read_axes(search or grid, "--search" if search else "--grid", FIELDS)
 
     @property
@@ -82,7 +84,8 @@ class Plan:
 
     def grid(self) -> Iterator[dict[str, Any]]:
         """Seed by seed, so that a sweep cut short is still balanced."""
-        first, axes = self.settings.get("seed", 0), self.axes
+        first = self.settings.get("seed", 0)
+        axes = self.axes
         for seed, *values in itertools.product(range(first, first + (self.options.seeds or SEEDS)), *axes.values()):
             yield {**dict(zip(axes, values, strict=True)), "seed": seed}
 

@@ -34,7 +34,10 @@ class _Running:
 
 class Scheduler:
     def __init__(self, plan: Plan, source: Source, site: Site, announce: Callable[[Trial], None]) -> None:
-        self._plan, self._source, self._site, self._announce = plan, source, site, announce
+        self._plan = plan
+        self._source = source
+        self._site = site
+        self._announce = announce
         self._running: list[_Running] = []
         self._interrupts = Interrupts()
 

@@ -67,7 +67,9 @@ class Search:
     def __init__(self, plan: Plan, folder: Path) -> None:
         from marl.integrations.optuna import Study
 
-        self._folder, self._size, self._path = folder, plan.size, folder / TRIALS_FILE
+        self._folder = folder
+        self._size = plan.size
+        self._path = folder / TRIALS_FILE
         self.trials = saved_trials(folder)
         self._study = Study(plan.axes, seed=plan.settings.get("seed", 0) + len(self.trials))
         self._looked_at: dict[Path, int] = {}

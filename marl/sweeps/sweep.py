@@ -26,7 +26,8 @@ from marl.viz.report import write_report
 def start(given: Mapping[str, Any]) -> None:
     """The same call with the same --out carries on."""
     plan = Plan.of(given)
-    out, plan = plan.settings.get("out"), replace(plan, settings={k: v for k, v in plan.settings.items() if k != "out"})
+    out = plan.settings.get("out")
+    plan = replace(plan, settings={k: v for k, v in plan.settings.items() if k != "out"})
     console = Console(plan.settings.get("quiet", False))
     if out is not None and (Path(out).expanduser() / FILE).is_file():
         folder = Path(out).expanduser()

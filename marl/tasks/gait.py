@@ -7,8 +7,12 @@ from marl.batches import Array, library_of
 from marl.tasks.walker.constants import LOAD_LENGTH_PER_WALKER, WALKER_SPACING
 
 # Entries of an observation, and how many a walker has alone and under a load.
-SPEED, HIPS, KNEES, LOAD_AHEAD = 2, [4, 9], [6, 11], 28
-ALONE, UNDER_A_LOAD = 24, 31
+SPEED = 2
+HIPS = [4, 9]
+KNEES = [6, 11]
+LOAD_AHEAD = 28
+ALONE = 24
+UNDER_A_LOAD = 31
 LEEWAY = 0.2  # in load lengths
 
 
@@ -46,7 +50,8 @@ def _in_place(observations: Array) -> Array | float:
 
 def _upright(observations: Array) -> Array:
     """Up to 0.9, for no knee folded and no thigh raised. Without it, walkers learn to scoot along in a crouch."""
-    xp, (hips, knees) = library_of(observations), ([observations[..., i] for i in pair] for pair in (HIPS, KNEES))
+    xp = library_of(observations)
+    hips, knees = ([observations[..., i] for i in pair] for pair in (HIPS, KNEES))
     straightness = ((xp.minimum(*knees) + 0.6) / 0.8).clip(0, 1)
     raised = (xp.maximum(*hips) - 0.7).clip(0) / 0.4
     return 0.4 * straightness + 0.5 * (1 - raised)

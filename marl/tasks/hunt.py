@@ -18,7 +18,8 @@ from marl.tasks.games.game import BAD, FAINT, colour_of
 
 MOVES = np.array([[-1, 0], [0, 1], [1, 0], [0, -1], [0, 0]])  # up, right, down, left, stay
 STEP_COST = 0.05
-DARK, LIT = "#e9edf1", "#fffbe6"
+DARK = "#e9edf1"
+LIT = "#fffbe6"
 
 
 class Level(NamedTuple):
@@ -43,7 +44,8 @@ class Hunt(BatchedEnv):
         max_cycles: int | None = None,
     ) -> None:
         level = level_of(LEVELS, difficulty)
-        self._size, cells = level.size, level.size**2
+        self._size = level.size
+        cells = level.size**2
         hunters = whole_number("n_agents", level.hunters if n_agents is None else n_agents, 1, cells - 1)
         self._steps = whole_number("max_cycles", level.steps if max_cycles is None else max_cycles, 1)
         self._views = views(level.size, whole_number("vision", level.vision if vision is None else vision, 0, 4))
@@ -57,7 +59,8 @@ class Hunt(BatchedEnv):
         )
         super().__init__(spec, options)
         self._cells = np.zeros((self.copies, hunters + 1), np.int64)  # the prey's comes last
-        self._random, self._moves = Streams(self.copies), MOVES
+        self._random = Streams(self.copies)
+        self._moves = MOVES
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
         self._random.seed(copies, seeds)
@@ -66,19 +69,24 @@ class Hunt(BatchedEnv):
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         cells = self._cells[copies]
-        hunters, prey = cells[:, :-1], cells[:, -1:]
+        hunters = cells[:, :-1]
+        prey = cells[:, -1:]
         moved = (self._at(hunters) + self._moves[as_type(actions[..., 0], "int64")]).clip(0, self._size - 1)
         hunters[:] = self.xp.where(hunters == prey, hunters, moved[..., 0] * self._size + moved[..., 1])
-        self._cells[copies], seen, searching = cells, self._observation(cells), hunters != prey
+        self._cells[copies] = cells
+        seen = self._observation(cells)
+        searching = hunters != prey
         terminated = seen.alive & ~searching.any(1, keepdims=True)
         truncated = seen.alive & (self._lengths[copies, None] + 1 >= self._steps)
         seen.alive &= ~(terminated | truncated)
         return TimeStep(seen, -STEP_COST * searching, terminated, truncated)
 
     def _observation(self, cells: np.ndarray) -> Observation:
-        seen, visible = self._blank(len(cells)), self._views[cells[:, :-1]]  # [copy, agent, visible cell]
+        seen = self._blank(len(cells))
+        visible = self._views[cells[:, :-1]]  # [copy, agent, visible cell]
         seen.alive[:] = seen.masks[:] = True
-        looks, places = seen.leaves[0].reshape(-1, self._size**2 + 3), visible.ravel()
+        looks = seen.leaves[0].reshape(-1, self._size**2 + 3)
+        places = visible.ravel()
         looks[self._range(len(looks)), places] = self.xp.ones_like(looks[:, 0])
         hunters = counted(cells[:, :-1], seen.alive, self._size**2 + 1)
         looks[:, -2] = hunters[self._range(len(cells))[:, None, None], visible].ravel()
@@ -97,7 +105,9 @@ class Hunt(BatchedEnv):
         return self.xp.stack([cells // self._size, cells % self._size], -1)
 
     def render(self, copy: int = 0) -> np.ndarray:
-        size, hunters, prey = self._size, self._cells[copy, :-1], self._cells[copy, -1]
+        size = self._size
+        hunters = self._cells[copy, :-1]
+        prey = self._cells[copy, -1]
         arrived = f"{np.count_nonzero(hunters == prey)} of {len(hunters)} have arrived"
         board = Board(size, f"hunt   step {self._lengths[copy]} of {self._steps}   {arrived}", FAINT)
         for cell in range(size**2):

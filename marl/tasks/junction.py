@@ -18,9 +18,14 @@ from marl.errors import UsageError
 from marl.tasks.games.board import Board, counted, level_of, spread, views
 from marl.tasks.games.game import colour_of
 
-DRIVE, FREE = 0, -1  # the action that advances; the route of a slot with no car in it
-AGE_COST, CRASH_COST = 0.01, 10.0
-GRASS, ROAD, PAINT, ALARM = "#dfeacf", "#4a525c", "#c8ccd1", "#ff3b30"
+DRIVE = 0  # the action that advances
+FREE = -1  # the route of a slot with no car in it
+AGE_COST = 0.01
+CRASH_COST = 10.0
+GRASS = "#dfeacf"
+ROAD = "#4a525c"
+PAINT = "#c8ccd1"
+ALARM = "#ff3b30"
 
 
 class Level(NamedTuple):
@@ -42,14 +47,16 @@ LEVELS = {
 
 def routes_of(level: Level) -> list[list[list[int]]]:
     """By entry, the cells of each route."""
-    lanes, last = (level.columns, level.rows), level.size - 1  # lanes[axis] run along that axis
+    lanes = (level.columns, level.rows)  # lanes[axis] run along that axis
+    last = level.size - 1
 
     def onward(cell: tuple[int, int], axis: int, choices: int, passed: tuple | None) -> Iterator[list[int]]:
         """`passed` is the junction at which the route last chose."""
         if not (0 <= cell[0] <= last and 0 <= cell[1] <= last):
             yield []
             return
-        here, crossing = (cell[0] // 2, cell[1] // 2), cell[axis] in lanes[1 - axis]
+        here = (cell[0] // 2, cell[1] // 2)
+        crossing = cell[axis] in lanes[1 - axis]
         undecided = crossing and choices and here != passed
         ahead = _moved(cell, axis, lanes[axis][cell[1 - axis]])
         # Going on is a choice too, once the junction has no other lane to turn into.
@@ -88,10 +95,12 @@ class Junction(BatchedEnv):
         if not self._rate:
             raise UsageError("arrival_rate must be above 0, or no car would ever come.")
         by_entry = routes_of(level)
-        routes, self._entries = [route for own in by_entry for route in own], len(by_entry)
+        routes = [route for own in by_entry for route in own]
+        self._entries = len(by_entry)
         self._route_lengths = np.array([len(route) for route in routes])
         self._routes = np.array([route + route[-1:] * (self._route_lengths.max() - len(route)) for route in routes])
-        self._views, self._road = views(level.size, whole_number("vision", vision, 0, 5)), np.unique(self._routes)
+        self._views = views(level.size, whole_number("vision", vision, 0, 5))
+        self._road = np.unique(self._routes)
         # For a cell, a one-hot of the road cell that it is, if any; and after that, its count of cars.
         self._looks = np.zeros((level.size**2 + 1, len(self._road) + 1), np.float32)
         self._looks[self._road, np.arange(len(self._road))] = 1
@@ -105,30 +114,41 @@ class Junction(BatchedEnv):
         super().__init__(spec, options)
         self._random = Streams(self.copies)
         self._route, self._place, self._age, self._last_action = np.zeros((4, self.copies, cars), np.int64)
-        self._crashed, self._delivered = np.zeros(self.copies, bool), np.zeros(self.copies, np.int64)
+        self._crashed = np.zeros(self.copies, bool)
+        self._delivered = np.zeros(self.copies, np.int64)
 
     def _begin(self, copies: np.ndarray, seeds: np.ndarray) -> Observation:
         self._random.seed(copies, seeds)
-        self._route[copies], self._crashed[copies], self._delivered[copies] = FREE, False, 0
+        self._route[copies] = FREE
+        self._crashed[copies] = False
+        self._delivered[copies] = 0
         return self._blank(len(seeds))
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        route, moves = self._route[copies], as_type(actions[..., 0], "int64")
-        place, age = self._place[copies] + (moves == DRIVE), self._age[copies] + 1
+        route = self._route[copies]
+        moves = as_type(actions[..., 0], "int64")
+        place = self._place[copies] + (moves == DRIVE)
+        age = self._age[copies] + 1
         left = (route != FREE) & (place == self._route_lengths[route])
         route = self.xp.where(left, FREE, route)
         stayed = route != FREE
         route = self._with_new_cars(route, self._random.uniform(copies, 3 * self._entries))
-        place, age, moves, present = place * stayed, age * stayed, moves * stayed, route != FREE
+        place = place * stayed
+        age = age * stayed
+        moves = moves * stayed
+        present = route != FREE
         cells = self._routes[route, place]
         cars = counted(cells, present, len(self._looks))
         crashing = present & (cars[self._range(len(cars))[:, None], cells] > 1)
 
-        self._route[copies], self._place[copies] = route, place
-        self._age[copies], self._last_action[copies] = age, moves
+        self._route[copies] = route
+        self._place[copies] = place
+        self._age[copies] = age
+        self._last_action[copies] = moves
         self._crashed[copies] |= crashing.any(1)
         self._delivered[copies] += left.sum(1)
-        seen, over = self._observation(route, moves, cells, cars), self._lengths[copies] + 1 >= self._steps
+        seen = self._observation(route, moves, cells, cars)
+        over = self._lengths[copies] + 1 >= self._steps
         seen.alive &= ~over[:, None]
         rewards = -(AGE_COST * age + CRASH_COST * crashing) * stayed
         return TimeStep(seen, rewards, left, stayed & over[:, None], over)
@@ -136,7 +156,8 @@ class Junction(BatchedEnv):
     def _with_new_cars(self, route: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """`draws` have three for each entry: whether a car comes, its slot, and its route."""
         per_entry = len(self._routes) // self._entries
-        comes, ways = draws[:, 0::3] < self._rate, as_type(draws[:, 2::3] * per_entry, "int64")
+        comes = draws[:, 0::3] < self._rate
+        ways = as_type(draws[:, 2::3] * per_entry, "int64")
         for entry in range(self._entries):
             free = (route == FREE).cumsum(1)
             slot = as_type(draws[:, 3 * entry + 1] * free[:, -1], "int64")[:, None]  # among the free
@@ -145,12 +166,15 @@ class Junction(BatchedEnv):
         return route
 
     def _observation(self, route: np.ndarray, moves: np.ndarray, cells: np.ndarray, cars: np.ndarray) -> Observation:
-        seen, outside = self._blank(len(route)), len(self._looks) - 1
+        seen = self._blank(len(route))
+        outside = len(self._looks) - 1
         seen.alive[:] = present = route != FREE
         visible = self.xp.where(present[..., None], self._views[cells], outside)  # [copy, car, visible cell]
-        looks, own = self._looks[visible], seen.leaves[0]
+        looks = self._looks[visible]
+        own = seen.leaves[0]
         looks[..., -1] = cars[self._range(len(cars))[:, None, None], visible]
-        own[..., 0], own[..., 1] = moves, route * present / (len(self._routes) - 1)
+        own[..., 0] = moves
+        own[..., 1] = route * present / (len(self._routes) - 1)
         own[..., 2:] = looks.reshape(*route.shape, -1)
         seen.masks[:] = present[..., None, None]
         if self.spec.position_size:
@@ -170,7 +194,8 @@ class Junction(BatchedEnv):
         return self.xp.stack([cells // self._level.size, cells % self._level.size], -1)
 
     def render(self, copy: int = 0) -> np.ndarray:
-        level, cars = self._level, np.flatnonzero(self._route[copy] != FREE).tolist()
+        level = self._level
+        cars = np.flatnonzero(self._route[copy] != FREE).tolist()
         verdict = "there has been a crash" if self._crashed[copy] else "no crash"
         title = (
             f"junction   step {self._lengths[copy]} of {self._steps}   {self._delivered[copy]} delivered   {verdict}"
@@ -184,7 +209,8 @@ class Junction(BatchedEnv):
                 dash = np.array([[along - 0.25, across], [along + 0.25, across]])
                 board.line(dash[:, ::-1] if axis else dash, PAINT, 0.05)
 
-        routes, places = self._route[copy, cars], self._place[copy, cars]
+        routes = self._route[copy, cars]
+        places = self._place[copy, cars]
         cells = self._routes[routes, places]
         for car, route, place in zip(cars, routes, places, strict=True):  # the next few cells, so that turns show
             board.line(self._at(self._routes[route, place : place + 4]), colour_of(car), 0.09)

@@ -7,7 +7,8 @@ from pettingzoo import ParallelEnv
 
 from marl.envs.split import split_body
 
-_HULL, _LIDAR = [0, 1, 2, 3], list(range(14, 24))  # the lidar is mounted on the hull
+_HULL = [0, 1, 2, 3]
+_LIDAR = list(range(14, 24))  # the lidar is mounted on the hull
 SEEN = {"leg_0": [*_HULL, 4, 5, 6, 7, 8, *_LIDAR], "leg_1": [*_HULL, 9, 10, 11, 12, 13, *_LIDAR]}
 MOVED = {"leg_0": [0, 1], "leg_1": [2, 3]}
 

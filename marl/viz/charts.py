@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 COLOURS = ["#3274d9", "#e8763a", "#2e9e5b", "#8f5bd7", "#c2477f", "#19a7a7", "#b39b1e", "#7a8794"]
 GREY = "#7a8794"  # it shows on a dark page and on a light one
-LARGE, SMALL = (5.4, 2.4), (3.4, 1.7)  # inches
-MOST_POINTS, DPI = 400, 200
+LARGE = (5.4, 2.4)  # inches
+SMALL = (3.4, 1.7)  # inches
+MOST_POINTS = 400
+DPI = 200
 _STYLE = {
     "font.size": 8,
     "text.parse_math": False,  # a user's dollar signs are not mathematics
@@ -53,7 +55,8 @@ class Chart:
 
     def svg(self) -> str:
         """What goes inside an <svg> whose viewBox is the size in points."""
-        (width, height), text = self.size, io.StringIO()
+        width, height = self.size
+        text = io.StringIO()
         with self._drawn(layout=None if self.labels else "constrained") as figure, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts of its own
             if self.labels:
@@ -122,7 +125,8 @@ def curves(name: str, title: str, series: Sequence[Series], size: tuple[float, f
         axes = figure.subplots()
         for index, each in drawn.items():
             kept = np.unique(np.linspace(0, len(each.xs) - 1, MOST_POINTS).round().astype(int))
-            xs, dots = each.xs[kept], "o" if len(kept) <= 25 else ""
+            xs = each.xs[kept]
+            dots = "o" if len(kept) <= 25 else ""
             axes.plot(xs, each.ys[kept], color=colour(index), linewidth=1.3, marker=dots, markersize=3)
             if each.band is not None:
                 axes.fill_between(xs, *each.band[:, kept], color=colour(index), alpha=0.18, linewidth=0)
@@ -164,7 +168,8 @@ def shares(name: str, title: str, parts: Mapping[str, float]) -> Chart:
     """One bar, split in proportion."""
 
     def draw(figure: Figure) -> None:
-        axes, widths = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]), np.array([*parts.values()])
+        axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
+        widths = np.array([*parts.values()])
         axes.barh(0, widths, left=widths.cumsum() - widths, color=COLOURS[: len(parts)])
         axes.margins(0)
         figure.set_layout_engine("none")

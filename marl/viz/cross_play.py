@@ -29,7 +29,8 @@ def _rating(rating: float | None) -> str:
 
 
 def in_words(result: Mapping[str, Any]) -> str:
-    console, players = Console(file=(text := io.StringIO()), width=10_000), result["players"]
+    console = Console(file=(text := io.StringIO()), width=10_000)
+    players = result["players"]
     console.print(Text(f"{result['env']}, {result['episodes']} episodes each. The column plays the other agents.\n"))
     for side, own in result["sides"].items():
         table = Table("", "", *(str(number + 1) for number in range(len(players))), "rating", box=box.ASCII2)

@@ -39,7 +39,8 @@ class Reel:
 
     def _thin(self, size: int = 0) -> None:
         if len(self.frames) > MAX_FRAMES or size > MAX_BYTES:
-            self.frames, self.stride = self.frames[::2], self.stride * 2
+            self.frames = self.frames[::2]
+            self.stride = self.stride * 2
 
 
 class Clip(Reel):
@@ -105,7 +106,8 @@ def _stacked(picture: Image.Image, strip: Image.Image) -> Image.Image:
 
 _NAME = re.compile(r"(.*)episode_(\d+)_step_(\d+)_return_(-?\d+\.\d+)\.gif")
 _LOOP_FOR_EVER = b"\x21\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
-_HAS_PALETTE, _EXTENSION = 0x80, 0x21
+_HAS_PALETTE = 0x80
+_EXTENSION = 0x21
 
 
 class GifName(NamedTuple):

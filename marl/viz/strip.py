@@ -14,16 +14,31 @@ from marl.tasks.games.game import colour_of
 
 Trace: TypeAlias = Mapping[str, Mapping[str, list]]
 
-HEIGHT, OVERSAMPLING = 132, 2
+HEIGHT = 132
+OVERSAMPLING = 2
 # Heights of the legend, of the panels' edges, of the end of the messages, of the names, and of the arrows' ends.
-LEGEND, TOP, BOTTOM, MESSAGES, NAME, WIRES = 18, 36, 84, 96, 105, 114
-LEAST_PANEL, WIDEST_PANEL, MARGIN = 46, 150, 6
+LEGEND = 18
+TOP = 36
+BOTTOM = 84
+MESSAGES = 96
+NAME = 105
+WIRES = 114
+LEAST_PANEL = 46
+WIDEST_PANEL = 150
+MARGIN = 6
 ROWS = ("proposed", "decided", "message", "offers")  # of the columns
 LABEL_PADDING = 4  # around a label's letters, with the gap to the next label
 MOST_LETTERS = 24  # of a shortened name, which is about what the widest panel holds
 MOST_WIRES = 20  # any more would be a tangle
-PAPER, PANEL, GRID, INK, FAINT = "#1d2630", "#2a3644", "#465567", "#f0f4f8", "#9fb0c3"
-LOW, HIGH, HEARD, LOST = "#4aa3ff", "#ffb14e", "#6fdc8c", "#ff5f56"
+PAPER = "#1d2630"
+PANEL = "#2a3644"
+GRID = "#465567"
+INK = "#f0f4f8"
+FAINT = "#9fb0c3"
+LOW = "#4aa3ff"
+HIGH = "#ffb14e"
+HEARD = "#6fdc8c"
+LOST = "#ff5f56"
 COLOURS = ["#5fb0ff", "#ffb14e", "#6fdc8c", "#ff7eb6", "#be95ff", "#3ddbd9", "#f1e05a", "#ff8a7a"]  # by action entry
 
 
@@ -31,7 +46,8 @@ class _Pen:
     """Takes final pixels, and draws larger, so that shrinking smooths the lines."""
 
     def __init__(self, width: int) -> None:
-        self.width, self._picture = width, Image.new("RGB", (OVERSAMPLING * width, OVERSAMPLING * HEIGHT), PAPER)
+        self.width = width
+        self._picture = Image.new("RGB", (OVERSAMPLING * width, OVERSAMPLING * HEIGHT), PAPER)
         self._draw = ImageDraw.Draw(self._picture)
         self._texts: list[tuple[str, tuple[int, int], Image.Image]] = []
 
@@ -99,7 +115,8 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
     middles = {
         agent: pen.width / 2 + pitch * (seat - (len(spec.agents) - 1) / 2) for seat, agent in enumerate(spec.agents)
     }
-    half, entries = (pitch - MARGIN) / 2, spec.layout.in_use.sum(1) + spec.layout.exists.sum((1, 2))
+    half = (pitch - MARGIN) / 2
+    entries = spec.layout.in_use.sum(1) + spec.layout.exists.sum((1, 2))
     _draw_legend(
         pen,
         {"action": COLOURS[: entries.max()], "message -1 to 1": [LOW, GRID, HIGH], "heard": [FAINT], "lost": [LOST]},
@@ -153,7 +170,8 @@ def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
 
 def _centred(proposals: list, spec: EnvSpec, seat: int) -> np.ndarray:
     """[round + 1, entry], with chances spanning -1 to 1 too."""
-    values, continuous = np.array(proposals), spec.layout.in_use[seat].sum()
+    values = np.array(proposals)
+    continuous = spec.layout.in_use[seat].sum()
     values[:, continuous:] = 2 * values[:, continuous:] - 1
     return values
 
@@ -237,9 +255,12 @@ def _draw_proposals(pen: _Pen, proposals: np.ndarray, middle: float, reach: floa
 
 def _draw_wire(pen: _Pen, speaker: float, listener: float, pitch: float, colour: str) -> None:
     """An arrow under the names. Those that point left hang lower, so that a pair stays apart."""
-    side, hops = np.sign(listener - speaker), abs(listener - speaker) / pitch
+    side = np.sign(listener - speaker)
+    hops = abs(listener - speaker) / pitch
     inset, depth = (pitch * 0.28, 6) if side > 0 else (pitch * 0.1, 11)
-    start, end, sweep = speaker + side * inset, listener - side * inset, np.linspace(0, np.pi, 17)
+    start = speaker + side * inset
+    end = listener - side * inset
+    sweep = np.linspace(0, np.pi, 17)
     sag = min(depth + 3 * (hops - 1), HEIGHT - WIRES - 4)
     pen.line(start + (end - start) * (1 - np.cos(sweep)) / 2, WIRES + 2 + sag * np.sin(sweep).clip(0) ** 0.6, colour)
     pen.arrowhead(end, WIRES, colour)

@@ -9,20 +9,24 @@ from marl.envs.spec import EnvSpec, Observation
 from marl.viz.charts import DPI, Chart
 
 FILE = "views.png"
-MOST_AGENTS, MOST_TILES = 4, 8
+MOST_AGENTS = 4
+MOST_TILES = 8
 _TITLE = "From a recent batch. A lone channel is darker where it is higher."
 
 
 def sample_views(spec: EnvSpec, seen: Observation) -> dict[str, dict[str, np.ndarray]]:
     """By agent and by title, tiles from the step of a batch at which each agent sees most."""
-    layout, views = spec.observation_layout, {}
+    layout = spec.observation_layout
+    views = {}
     seeing = [seat for seat in np.flatnonzero(seen.alive.any(0)) if any(part.picture for part in layout.parts[seat])]
     for seat in seeing[:: max(1, -(-len(seeing) // MOST_AGENTS))]:
-        rows, tiles = np.flatnonzero(seen.alive[:, seat])[-64:], {}
+        rows = np.flatnonzero(seen.alive[:, seat])[-64:]
+        tiles = {}
         slots = [part.slot for part in layout.parts[seat] if part.picture]
         row = rows[seen.leaves[slots[0]][rows, seat].std((1, 2)).sum(1).argmax()]
         for number, slot in enumerate(slots, 1):
-            picture, name = seen.leaves[slot][row, seat].copy(), f"picture {number} " * (len(slots) > 1)
+            picture = seen.leaves[slot][row, seat].copy()
+            name = f"picture {number} " * (len(slots) > 1)
             if picture.shape[-1] == 3 and picture.dtype == np.uint8 and picture.max() > 31:  # not small codes
                 tiles[f"{name}in colour"] = picture
             else:
@@ -52,7 +56,8 @@ def saved_views(path: Path) -> Chart:
     def draw(figure: Any) -> None:
         from matplotlib.image import imread
 
-        picture, axes = imread(path), figure.subplots()
+        picture = imread(path)
+        axes = figure.subplots()
         figure.set_size_inches(picture.shape[1] / DPI, picture.shape[0] / DPI)
         axes.imshow(picture, interpolation="none")
         axes.set_axis_off()

@@ -32,8 +32,12 @@ class RayJob:
     _task: Any
 
     def __init__(self, config: Config, folder: Path, parcel: Parcel, cpus: int) -> None:
-        self._config, self._folder, self._parcel, self._cpus = config, folder, parcel, cpus
-        self._losses, self._stopping = 0, False
+        self._config = config
+        self._folder = folder
+        self._parcel = parcel
+        self._cpus = cpus
+        self._losses = 0
+        self._stopping = False
         self._stop_key = f"marl-stop-{uuid.uuid4()}"  # in the cluster's own store, which outlives any node
         self._status: int | None = None
         folder.mkdir(exist_ok=True)
@@ -64,7 +68,8 @@ class RayJob:
         options: dict[str, Any] = {"num_cpus": min(self._cpus, max(largest, 1)), "max_retries": 0}
         options["num_gpus"] = int(self._config.device != "cpu" and "GPU" in ray.cluster_resources())
         task: Any = ray.remote(max_calls=1, **options)(_carry_out)
-        so_far, self._has_started = Watcher(self._folder).changes(), False
+        so_far = Watcher(self._folder).changes()
+        self._has_started = False
         self._task = task.remote(self._config, self._parcel, self._folder.name, so_far, self._stop_key)
 
     def _after(self, error: Exception) -> None:
@@ -84,7 +89,9 @@ def _carry_out(
     config: Config, parcel: Parcel, name: str, so_far: Changes, stop_key: str
 ) -> Iterator[tuple[Changes, int | None]]:
     scratch = Path(tempfile.mkdtemp(prefix="marl-run-"))
-    folder, job, status = scratch / "runs" / name, None, None
+    folder = scratch / "runs" / name
+    job = None
+    status = None
     try:
         parcel.unpack(scratch / "code")
         apply(so_far, folder)
@@ -124,7 +131,8 @@ class Watcher:
         paths = [path for path in self._folder.rglob("*") if path.name[0] != "." and not path.is_symlink()]
         paths.sort(key=lambda path: (path.name != "result.json", path.parent.name != "checkpoints"))
         changes: Changes = {}
-        before, self._seen = self._seen, {}
+        before = self._seen
+        self._seen = {}
         for path in filter(Path.is_file, paths):
             name = path.relative_to(self._folder).as_posix()
             with contextlib.suppress(FileNotFoundError):  # an old checkpoint, just removed
@@ -136,7 +144,8 @@ class Watcher:
 
     def _news(self, path: Path, name: str) -> tuple[int, bytes]:
         with path.open("rb") as file:
-            start, content = file.seek(self._sent.get(name, 0)), file.read()
+            start = file.seek(self._sent.get(name, 0))
+            content = file.read()
         if path.suffix == ".jsonl" or path.parent.name == "tensorboard":
             self._sent[name] = start + len(content)
         return start, content

@@ -31,7 +31,8 @@ _LOST = (RayActorError, ObjectLostError, NodeDiedError, OutOfMemoryError)
 
 class _Actor(Worker):
     def __init__(self, parcel: Parcel) -> None:
-        self._parcel, self._code = parcel, tempfile.TemporaryDirectory(prefix="marl-code-")
+        self._parcel = parcel
+        self._code = tempfile.TemporaryDirectory(prefix="marl-code-")
 
     def _take_job(self, request: bytes) -> None:
         self._parcel.unpack(Path(self._code.name))
@@ -47,7 +48,8 @@ class RayPool(RemotePool):
         self, spec: EnvSpec, config: Config, explore: MakeExploration, address: str, opponents: Sequence[Opponent] = ()
     ) -> None:
         super().__init__(spec, config, explore, opponents)
-        self._config, self._parcel = config, Parcel.of([config])
+        self._config = config
+        self._parcel = Parcel.of([config])
         self._changes: Mapping[str, Any] = {}
         self._restarted: set[int] = set()  # workers replaced since the last batch
         self._actors: list[Any] = []

@@ -11,7 +11,9 @@ from marl.errors import UsageError
 from marl.tasks.games.game import INK
 
 Level = TypeVar("Level")
-SIDE, HEADING, OVERSAMPLING = 420, 26, 2  # pixels
+SIDE = 420  # pixels
+HEADING = 26  # pixels
+OVERSAMPLING = 2
 
 
 def level_of(levels: Mapping[str, Level], difficulty: object) -> Level:

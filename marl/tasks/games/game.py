@@ -10,8 +10,14 @@ from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 
-WIDTH, ROW_HEIGHT, LEFT, RIGHT = 400, 40, 90, 370
-INK, FAINT, GOOD, BAD = "#22303c", "#c9d1d9", "#2e9e5b", "#d9534f"
+WIDTH = 400
+ROW_HEIGHT = 40
+LEFT = 90
+RIGHT = 370
+INK = "#22303c"
+FAINT = "#c9d1d9"
+GOOD = "#2e9e5b"
+BAD = "#d9534f"
 # By agent, here and in the strip under a recording.
 COLOURS = ["#3274d9", "#e8833a", "#8f5bd7", "#19a7a7", "#c2477f", "#6b9e1f", "#b8860b", "#5a6fb0", "#a0603c", "#d05fc4"]
 
@@ -34,11 +40,13 @@ class Game(BatchedEnv):
             fps=2,
         )
         super().__init__(spec, options)
-        self.agent_count, self.length = agents, whole_number("max_cycles", length, 1)
+        self.agent_count = agents
+        self.length = whole_number("max_cycles", length, 1)
         self.random = Streams(self.copies)
         self.secrets = np.zeros((self.copies, agents), np.float32)
         self._last_step = np.zeros((self.copies, 3, agents), np.float32)  # secrets, actions, rewards
-        self._low, self._high = spec.layout.low, spec.layout.high
+        self._low = spec.layout.low
+        self._high = spec.layout.high
 
     @abstractmethod
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
@@ -64,7 +72,8 @@ class Game(BatchedEnv):
         return self._observation(copies)
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        secrets, moves = self.secrets[copies], actions.clip(self._low, self._high)[..., 0]
+        secrets = self.secrets[copies]
+        moves = actions.clip(self._low, self._high)[..., 0]
         rewards = self.pay(secrets, moves)
         self._last_step[copies] = self.xp.stack([secrets, moves, rewards], 1)
         self.secrets[copies] = self.deal(copies, new_episode=False)
@@ -77,7 +86,8 @@ class Game(BatchedEnv):
         return {"secrets": self.secrets, "random": self.random.counters, "last_step": self._last_step}
 
     def _observation(self, copies: np.ndarray) -> Observation:
-        secrets, seats = self.secrets[copies], self._range(self.agent_count)[:, None]
+        secrets = self.secrets[copies]
+        seats = self._range(self.agent_count)[:, None]
         seen = self._blank(len(secrets))
         seen.leaves[0][..., 0] = self.observe(secrets)
         seen.leaves[0][..., 1:] = seen.positions[:] = seats
@@ -89,7 +99,8 @@ class Game(BatchedEnv):
         picture = Image.new("RGB", (WIDTH, ROW_HEIGHT * (self.agent_count + 1) + 10), "white")
         pen = ImageDraw.Draw(picture)
         pen.font = ImageFont.load_default(13)
-        step, (secrets, actions, rewards) = self._lengths[copy], self._last_step[copy]
+        step = self._lengths[copy]
+        secrets, actions, rewards = self._last_step[copy]
         title = f"{type(self).__name__.lower()}   step {step} of {self.length}"
         pen.text((10, 10), f"{title}   mean reward {rewards.mean():.3f}" if step else title, INK)
         for agent, name in enumerate(self.spec.agents):
@@ -107,7 +118,8 @@ def colour_of(agent: int) -> str:
 def draw_buttons(pen: ImageDraw.ImageDraw, y: int, labels: list[str], pressed: int, good: bool) -> None:
     width = (RIGHT - LEFT) / len(labels)
     for index, label in enumerate(labels):
-        x, fill = LEFT + index * width, (GOOD if good else BAD) if index == pressed else None
+        x = LEFT + index * width
+        fill = (GOOD if good else BAD) if index == pressed else None
         pen.rounded_rectangle((x + 3, y - 13, x + width - 3, y + 13), 6, fill, FAINT)
         pen.text((x + width / 2, y), label, "white" if fill else INK, anchor="mm")
 

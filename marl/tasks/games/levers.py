@@ -8,7 +8,8 @@ from marl.batches import as_type
 from marl.envs.batched import BatchOptions
 from marl.tasks.games.game import Game, draw_buttons
 
-AGENTS, IDS = 5, 500
+AGENTS = 5
+IDS = 500
 
 
 class Levers(Game):

@@ -57,6 +57,7 @@ class DelayedCue(Game):
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
     ) -> None:
-        step, cued = abs(secrets[agent]), int(secrets[agent] > 0)
+        step = abs(secrets[agent])
+        cued = int(secrets[agent] > 0)
         label = "pays 1" if step == self.length else "cue" if step == 1 else ""
         draw_buttons(pen, y, [label * (arm == cued) for arm in range(2)], int(actions[agent]), actions[agent] == cued)

@@ -18,7 +18,8 @@ from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whol
 from marl.envs.spec import EnvSpec, Observation
 from marl.tasks.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, ROW_HEIGHT, WIDTH, Game, draw_scale
 
-ACCEPT, TENTHS = 0, 10  # any other action offers the other side that many tenths of the pie
+ACCEPT = 0  # in bargaining; any other action offers the other side that many tenths of the pie
+TENTHS = 10
 
 
 class _OneStep(Game):
@@ -83,7 +84,8 @@ class Bargain(BatchedEnv):
 
     def __init__(self, options: BatchOptions, turns: int = 3, shrink: float = 0.6) -> None:
         """There are `turns` offers at most, and each is of a pie `shrink` times the size of the last."""
-        self._turns, self._shrink = whole_number("turns", turns, 1, 20), fraction("shrink", shrink)
+        self._turns = whole_number("turns", turns, 1, 20)
+        self._shrink = fraction("shrink", shrink)
         seen = spaces.Box(0, 1, (turns + 1 + TENTHS,), np.float32)  # one-hots of the offers made, and of the latest
         shown = {"position_size": int(options.positions), "state_size": options.state * (turns + 1 + TENTHS)}
         spec = EnvSpec.of(
@@ -98,13 +100,16 @@ class Bargain(BatchedEnv):
         return self._observation(copies)
 
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
-        xp, (made, latest) = self.xp, self._table(copies)
+        xp = self.xp
+        made, latest = self._table(copies)
         moves = self._range(2) == made % 2  # [copy, agent]
         move = as_type(xp.where(moves, actions[..., 0], 0).sum(1, keepdims=True), "int64")
-        share, pie = latest / TENTHS, self._shrink ** (made - 1.0).clip(0)
+        share = latest / TENTHS
+        pie = self._shrink ** (made - 1.0).clip(0)
         self._shares[copies] = rewards = xp.where(moves, share, 1 - share) * (pie * (move == ACCEPT) * (made > 0))
         self._offers[copies] += move * (self._range(self._turns) == made)  # accepting adds nothing
-        seen, goes_on = self._observation(copies), (move != ACCEPT) & (made < self._turns)
+        seen = self._observation(copies)
+        goes_on = (move != ACCEPT) & (made < self._turns)
         seen.alive &= goes_on
         seen.waiting &= goes_on
         return TimeStep(seen, rewards, ~seen.alive, xp.zeros_like(seen.alive))
@@ -118,9 +123,11 @@ class Bargain(BatchedEnv):
         made, latest = self._table(copies)
         table = self.xp.hstack([self._range(self._turns + 1) == made, self._range(TENTHS) == latest])
         seen = self._blank(len(made))
-        seen.leaves[0][:], seen.global_state[:] = table[:, None], table[:, : self.spec.state_size]
+        seen.leaves[0][:] = table[:, None]
+        seen.global_state[:] = table[:, : self.spec.state_size]
         seen.alive[:] = seen.masks[:] = True
-        seen.waiting[:], seen.positions[:] = self._range(2) != made % 2, self._range(2)[:, None]
+        seen.waiting[:] = self._range(2) != made % 2
+        seen.positions[:] = self._range(2)[:, None]
         return seen
 
     def infos(self, copy: int) -> Mapping:
@@ -136,7 +143,8 @@ class Bargain(BatchedEnv):
     def render(self, copy: int = 0) -> np.ndarray:
         """A bar for each offer: the first's share on the left, and the second's on the right."""
         picture = Image.new("RGB", (WIDTH, ROW_HEIGHT * (self._turns + 1) + 10), "white")
-        pen, made = ImageDraw.Draw(picture), np.count_nonzero(self._offers[copy])
+        pen = ImageDraw.Draw(picture)
+        made = np.count_nonzero(self._offers[copy])
         pen.font = ImageFont.load_default(13)
         first, second = self._shares[copy]
         ending = (
@@ -144,7 +152,8 @@ class Bargain(BatchedEnv):
         )
         pen.text((10, 10), f"bargain   {ending}", INK)
         for turn, offer in enumerate(self._offers[copy].tolist()):
-            y, width = ROW_HEIGHT * (turn + 1) + 20, (RIGHT - LEFT) * self._shrink**turn
+            y = ROW_HEIGHT * (turn + 1) + 20
+            width = (RIGHT - LEFT) * self._shrink**turn
             pen.text((10, y), self.spec.agents[turn % 2], COLOURS[turn % 2] if offer else FAINT, anchor="lm")
             pen.rectangle((LEFT, y - 11, LEFT + width, y + 11), COLOURS[1] if offer else None, FAINT)
             if offer:

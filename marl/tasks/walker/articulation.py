@@ -29,7 +29,8 @@ def jacobian(world: World, number: int, part: int, arm: Vec, direction: Vec, row
     while part:  # walk up to the hull; each part's spin acts through the span from its own pivot
         joint = world.walkers[number].joints[part - 1]
         row[SPIN + part] = cross(arm - turned(world.bodies[hull + part].rotation, joint.on_child), direction)
-        arm, part = turned(world.bodies[hull + joint.parent].rotation, joint.on_parent), joint.parent
+        arm = turned(world.bodies[hull + joint.parent].rotation, joint.on_parent)
+        part = joint.parent
     row[SPIN] = cross(arm, direction)
 
 
@@ -46,7 +47,8 @@ def whiten(walker: Walker, row: Row) -> None:
 @kernel
 def assemble(world: World, number: int) -> None:
     """Factor M, and find the motion that has the parts' momentum and keeps the joints together."""
-    walker, row = world.walkers[number], world.scratch_row
+    walker = world.walkers[number]
+    row = world.scratch_row
     matrix = walker.factor
     clear(walker.motion)
     for i in range(FREEDOMS):
@@ -73,16 +75,20 @@ def assemble(world: World, number: int) -> None:
 @kernel
 def disassemble(world: World, number: int) -> None:
     """Give each part its velocity, from u = L^-T w."""
-    walker, hull, u = world.walkers[number], hull_of(number), world.scratch_row
+    walker = world.walkers[number]
+    hull = hull_of(number)
+    u = world.scratch_row
     for i in range(FREEDOMS - 1, -1, -1):
         value = walker.motion[i]
         for k in range(i + 1, FREEDOMS):
             value -= walker.factor[k][i] * u[k]
         u[i] = value * walker.factor[i][i]
-    world.bodies[hull].velocity, world.bodies[hull].spin = vec(u[0], u[1]), u[SPIN]
+    world.bodies[hull].velocity = vec(u[0], u[1])
+    world.bodies[hull].spin = u[SPIN]
     for index in range(PARTS - 1):
         joint = walker.joints[index]
-        parent, child = world.bodies[hull + joint.parent], world.bodies[hull + joint.child]
+        parent = world.bodies[hull + joint.parent]
+        child = world.bodies[hull + joint.child]
         child.spin = u[SPIN + joint.child]
         at_pivot = parent.velocity + parent.spin * left_of(turned(parent.rotation, joint.on_parent))
         child.velocity = at_pivot - child.spin * left_of(turned(child.rotation, joint.on_child))
@@ -95,14 +101,18 @@ def disassemble(world: World, number: int) -> None:
 def lone_row(body: Body, arm: Vec, direction: Vec, row: Row) -> None:
     clear(row)
     scaled = sqrt(body.shape.inverse_mass) * direction
-    row[0], row[1], row[SPIN] = scaled.x, scaled.y, sqrt(body.shape.inverse_inertia) * cross(arm, direction)
+    row[0] = scaled.x
+    row[1] = scaled.y
+    row[SPIN] = sqrt(body.shape.inverse_inertia) * cross(arm, direction)
 
 
 @kernel
 def assemble_lone(body: Body, motion: Row) -> None:
     clear(motion)
     scaled = sqrt(body.shape.mass) * body.velocity
-    motion[0], motion[1], motion[SPIN] = scaled.x, scaled.y, sqrt(body.shape.inertia) * body.spin
+    motion[0] = scaled.x
+    motion[1] = scaled.y
+    motion[SPIN] = sqrt(body.shape.inertia) * body.spin
 
 
 @kernel
@@ -122,16 +132,20 @@ def joint_angle(joint: Joint, parent: Body, child: Body) -> Lanes:
 @kernel
 def prepare_joints(world: World, number: int) -> None:
     """An action's sign sets the motor's direction, and its size the most torque that the motor may use."""
-    walker, hull = world.walkers[number], hull_of(number)
+    walker = world.walkers[number]
+    hull = hull_of(number)
     for index in range(PARTS - 1):
         joint = walker.joints[index]
-        parent, child = world.bodies[hull + joint.parent], world.bodies[hull + joint.child]
+        parent = world.bodies[hull + joint.parent]
+        child = world.bodies[hull + joint.child]
         angle = joint_angle(joint, parent, child)
-        joint.at_lowest, joint.at_highest = angle <= joint.lowest, angle >= joint.highest
+        joint.at_lowest = angle <= joint.lowest
+        joint.at_highest = angle >= joint.highest
         joint.target = where(child.drive < 0, -joint.top_speed, joint.top_speed)
         joint.strength = MOTOR_TORQUE * DT * lower(abs(child.drive), 1)
         clear(joint.row)
-        joint.row[SPIN + joint.parent], joint.row[SPIN + joint.child] = -1, 1
+        joint.row[SPIN + joint.parent] = -1
+        joint.row[SPIN + joint.child] = 1
         whiten(walker, joint.row)
         joint.mass = 1 / dot(joint.row[:], joint.row[:])
         joint.impulse = joint.trend = joint.change = 0
@@ -145,7 +159,8 @@ def drive(joint: Joint, motion: Row, working: Mask) -> tuple[Row, Lanes]:
     # A limit adds whatever it takes to keep the joint from going further.
     impulse = lower(higher(impulse, where(joint.at_lowest, to_stop, -FAR)), where(joint.at_highest, to_stop, FAR))
     change = where(working, impulse - joint.impulse, 0)
-    joint.impulse, joint.change = joint.impulse + change, change
+    joint.impulse = joint.impulse + change
+    joint.change = change
     return motion + change * joint.row[:], change * change
 
 

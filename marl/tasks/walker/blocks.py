@@ -15,7 +15,8 @@ from marl.tasks.walker.structs import Rows, cells, cells_of, rows_of
 from marl.tasks.walker.tasks import judge_alone, judge_team, progress
 from marl.tasks.walker.world import BodyState, World
 
-_SAVED_CELLS, _DRIVE = cells_of(BodyState), COLUMNS["drive"]
+_SAVED_CELLS = cells_of(BodyState)
+_DRIVE = COLUMNS["drive"]
 
 
 @kernel
@@ -37,7 +38,8 @@ def run_blocks(
     Both lists fill whole blocks, by repeating their last entry.
     """
     for first in range(0, len(copies), WIDTH):
-        block, block_rows = copies[first:], rows[first:]
+        block = copies[first:]
+        block_rows = rows[first:]
         saved = rows_of(bodies, block)
         world.ground = rows_of(ground, block)
         _load(world, saved)
@@ -104,7 +106,8 @@ def restart(
     """New ground, the starting `pose`, and one push for all the hulls."""
     draws = ground.shape[1]
     for row in range(len(copies)):
-        copy, counter = copies[row], seeded(seeds[row])
+        copy = copies[row]
+        counter = seeded(seeds[row])
         lay(ground[copy], counter)
         for cell in range(len(pose)):
             bodies[copy, cell] = pose[cell]

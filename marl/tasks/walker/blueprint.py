@@ -28,9 +28,11 @@ def _shape(outline: np.ndarray, density: float, friction: float) -> dict[str, An
     """The fields of a Shape, by summing the triangles that each side makes with the origin."""
     p, q = outline, np.roll(outline, -1, 0)
     areas = (p[:, 0] * q[:, 1] - p[:, 1] * q[:, 0]) / 2
-    mass, centre = density * areas.sum(), areas @ (p + q) / 3 / areas.sum()
+    mass = density * areas.sum()
+    centre = areas @ (p + q) / 3 / areas.sum()
     inertia = density * areas @ (p * p + p * q + q * q).sum(1) / 6 - mass * centre @ centre
-    corners, sides = outline - centre, q - p
+    corners = outline - centre
+    sides = q - p
     return {
         "corners": corners,
         "normals": sides[:, ::-1] * (1, -1) / np.linalg.norm(sides, axis=1, keepdims=True),
@@ -56,7 +58,8 @@ def shapes(walkers: int) -> dict[int, dict[str, Any]]:
 
 
 def _joints() -> list[dict[str, Any]]:
-    top, joints = (0, c.LEG_LENGTH / 2), []
+    top = (0, c.LEG_LENGTH / 2)
+    joints = []
     for thigh, splay in ((1, -c.LEG_SPLAY), (3, c.LEG_SPLAY)):
         hip = (0, thigh, HULL["origin"] - (0, c.HIP_DROP), top, splay, *c.HIP_RANGE, c.HIP_SPEED)
         knee = (thigh, thigh + 1, (0, -c.LEG_LENGTH / 2), top, 0, *c.KNEE_RANGE, c.KNEE_SPEED)
@@ -74,14 +77,16 @@ def _fill(record: Any, **fields: Any) -> None:
 
 def new_world(task: Task, room: int, copies: int) -> np.ndarray:
     """The memory in which one thread works on a block of `copies`, with `room` for that many walkers."""
-    (walkers, has_load, vertices, rules), memory = task, allocate(with_room_for(room), copies)
+    walkers, has_load, vertices, rules = task
+    memory = allocate(with_room_for(room), copies)
     world = memory.view(dtype_of(with_room_for(room), copies))[0]
     _fill(world, walker_count=walkers, has_load=has_load, vertex_count=vertices)
     _fill(world["rules"], **rules, finish_line=(vertices - c.RUN_OFF) * c.EDGE_WIDTH)
     _fill(world["bodies"][c.GROUND], rotation=(1, 0))
     _fill(world["bodies"][c.GROUND]["shape"], friction=c.GROUND_FRICTION)
     for index, shape in shapes(walkers).items():
-        record, outline = world["bodies"][index]["shape"], {name: shape[name] for name in ("corners", "normals")}
+        record = world["bodies"][index]["shape"]
+        outline = {name: shape[name] for name in ("corners", "normals")}
         _fill(record, **{name: value for name, value in shape.items() if name not in outline})
         _fill(record["outline"], count=len(shape["corners"]), **outline)
     for walker in world["walkers"][:walkers]:
@@ -93,9 +98,13 @@ def new_world(task: Task, room: int, copies: int) -> np.ndarray:
 def starting_pose(walkers: int, has_load: bool) -> np.ndarray:
     """[body] of BODY_STATE. As in the stock environments, the hips start open, and snap shut in the first step."""
     bodies = np.zeros(c.FIRST_HULL + c.PARTS * walkers, BODY_STATE)
-    bodies["present"], bodies["first_edge"], bodies["last_edge"] = 1, FAR, -FAR
-    xs, y = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * np.arange(walkers), c.GROUND_LEVEL + 2 * c.LEG_LENGTH
-    bodies["position"][c.LOAD], bodies["present"][c.LOAD] = (xs.mean(), y + c.LEG_LENGTH), has_load
+    bodies["present"] = 1
+    bodies["first_edge"] = FAR
+    bodies["last_edge"] = -FAR
+    xs = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * np.arange(walkers)
+    y = c.GROUND_LEVEL + 2 * c.LEG_LENGTH
+    bodies["position"][c.LOAD] = (xs.mean(), y + c.LEG_LENGTH)
+    bodies["present"][c.LOAD] = has_load
     leg = [(0, c.HIP_DROP - c.LEG_LENGTH * depth) for depth in (0.5, 1.5)]
     offsets = np.array([-HULL["origin"], *leg, *leg])
     bodies["position"][c.FIRST_HULL :] = np.concatenate([offsets + np.array([x, y]) for x in xs])

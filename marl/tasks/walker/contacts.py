@@ -15,8 +15,10 @@ def find_contacts(world: World) -> None:
     for index in range(hull_of(world.walker_count)):
         world.bodies[index].meets = nowhere()
     for number in range(world.walker_count):
-        walker, hull = world.walkers[number], hull_of(number)
-        walker.first_contact, walker.linked = world.contact_count, nowhere()
+        walker = world.walkers[number]
+        hull = hull_of(number)
+        walker.first_contact = world.contact_count
+        walker.linked = nowhere()
         for part in range(hull, hull + PARTS):
             touch_ground(world, part, world.bodies[part].present)
             if world.has_load:
@@ -60,18 +62,24 @@ def _sense(body: Body, began: Mask, ended: Mask) -> None:
 @kernel
 def touch_ground(world: World, index: int, wanted: Mask) -> None:
     """Add a body's contacts with each edge under it."""
-    body, edge, slot = world.bodies[index], world.edge, world.contact_count
+    body = world.bodies[index]
+    edge = world.edge
+    slot = world.contact_count
     first, last = lanes(FAR), lanes(-FAR)
     near = wanted & may_reach_ground(world, body, index == LOAD)
     if anywhere(near):
-        number, end = edge_under(body.low.x - SKIN), edge_under(body.high.x + SKIN)
+        number = edge_under(body.low.x - SKIN)
+        end = edge_under(body.high.x + SKIN)
         right = vertex(world, number)
         while anywhere(near & (number <= end)):
             left, right = right, vertex(world, number + 1)
             up = upwards(left, right)
             edge.count = 2
-            edge.corners[0], edge.corners[1], edge.corners[2] = right, left, right
-            edge.normals[0], edge.normals[1] = up, -up
+            edge.corners[0] = right
+            edge.corners[1] = left
+            edge.corners[2] = right
+            edge.normals[0] = up
+            edge.normals[1] = -up
             candidates = near & (number <= end) & edge_exists(world, number)
             touching = _collide(world, GROUND, index, edge, candidates, slot)
             first, last = where(touching, lower(first, number), first), where(touching, number, last)
@@ -79,13 +87,15 @@ def touch_ground(world: World, index: int, wanted: Mask) -> None:
     began = (first < body.first_edge) | (last > body.last_edge)
     ended = (first > body.first_edge) | (last < body.last_edge)
     _sense(body, wanted & began, wanted & ended)
-    body.first_edge, body.last_edge = where(wanted, first, body.first_edge), where(wanted, last, body.last_edge)
+    body.first_edge = where(wanted, first, body.first_edge)
+    body.last_edge = where(wanted, last, body.last_edge)
 
 
 @kernel
 def _touch_body(world: World, first: int, second: int, is_felt: bool) -> Mask:
     a, b = world.bodies[first], world.bodies[second]
-    offset, reach = turned_back(a.rotation, b.position - a.position), b.shape.radius + SKIN
+    offset = turned_back(a.rotation, b.position - a.position)
+    reach = b.shape.radius + SKIN
     near = (
         a.present & b.present & (abs(offset.x) < a.shape.extent.x + reach) & (abs(offset.y) < a.shape.extent.y + reach)
     )
@@ -101,20 +111,26 @@ def _touch_body(world: World, first: int, second: int, is_felt: bool) -> Mask:
 @kernel
 def _widest_gap(shape: Polygon, other: Polygon) -> tuple[Lanes, Vec, Vec, Vec]:
     """The side of `shape` that `other` is furthest outside: the gap, its normal and its two ends."""
-    widest, normal, start, end = lanes(-FAR), vec(0, 0), vec(0, 0), vec(0, 0)
+    widest = lanes(-FAR)
+    normal = vec(0, 0)
+    start = vec(0, 0)
+    end = vec(0, 0)
     for side in range(shape.count):
         gap = lanes(FAR)
         for corner in range(other.count):
             gap = lower(gap, dot(shape.normals[side], other.corners[corner] - shape.corners[side]))
         wider = gap > widest
-        widest, normal = higher(gap, widest), where(wider, shape.normals[side], normal)
+        widest = higher(gap, widest)
+        normal = where(wider, shape.normals[side], normal)
         start, end = where(wider, shape.corners[side], start), where(wider, shape.corners[side + 1], end)
     return widest, normal, start, end
 
 
 @kernel
 def _side_facing(shape: Polygon, normal: Vec) -> tuple[Vec, Vec]:
-    lowest, start, end = lanes(FAR), vec(0, 0), vec(0, 0)
+    lowest = lanes(FAR)
+    start = vec(0, 0)
+    end = vec(0, 0)
     for side in range(shape.count):
         alignment = dot(shape.normals[side], normal)
         better = alignment < lowest
@@ -137,15 +153,22 @@ def _collide(world: World, first: int, second: int, shape: Polygon, near: Mask, 
 
     # One side is the face. The first shape's wins near-ties, so that the choice does not flicker.
     flipped = other_gap > 0.98 * gap + 0.001
-    (p, q), (other_p, other_q) = _side_facing(other, normal), _side_facing(shape, other_normal)
-    p, q, normal = where(flipped, other_p, p), where(flipped, other_q, q), where(flipped, other_normal, normal)
+    p, q = _side_facing(other, normal)
+    other_p, other_q = _side_facing(shape, other_normal)
+    p = where(flipped, other_p, p)
+    q = where(flipped, other_q, q)
+    normal = where(flipped, other_normal, normal)
     start, end = where(flipped, other_start, start), where(flipped, other_end, end)
 
     # The contacts are the ends of that part of the opposing side, p to q, which lies over the face.
-    along, overhang = left_of(normal), 0.0 if first == GROUND else SKIN
-    at_p, at_q, length = dot(along, p - start), dot(along, q - start), dot(along, end - start)
+    along = left_of(normal)
+    overhang = 0.0 if first == GROUND else SKIN
+    at_p = dot(along, p - start)
+    at_q = dot(along, q - start)
+    length = dot(along, end - start)
     near &= (at_p >= -overhang) & (at_q <= length + overhang)
-    touching, per_metre = nowhere(), 1 / lower(at_q - at_p, -1e-6)
+    touching = nowhere()
+    per_metre = 1 / lower(at_q - at_p, -1e-6)
     for at in (at_p, at_q):
         tip = p + (clamp(at, -overhang, length + overhang) - at_p) * per_metre * (q - p)
         height = dot(normal, tip - start)
@@ -168,7 +191,9 @@ def _add(
         contact = world.contacts[slot]
         if slot == world.contact_count:
             world.contact_count += 1
-            contact.first, contact.second, contact.active = first, second, nowhere()
+            contact.first = first
+            contact.second = second
+            contact.active = nowhere()
         # Free lanes are all overwritten, so that they hold harmless numbers rather than stale ones.
         taken = contact.active
         contact.point = where(taken, contact.point, where(new, 0.5 * (tip + foot), b.position))
@@ -178,4 +203,5 @@ def _add(
         contact.face = where(taken, contact.face, face)
         contact.second_has_face = where(taken, contact.second_has_face, flipped)
         contact.active = taken | new
-        new, slot = new & taken, slot + 1
+        new = new & taken
+        slot = slot + 1

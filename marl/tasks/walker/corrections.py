@@ -15,7 +15,8 @@ EASING = 0.2  # the share of an overlap that one pass removes
 JOINT_ORDER = (3, 2, 0, 1)  # from one foot to the other
 STILL = 1e-4  # a pass that changes no angle, nor the hull's height, by more than this is the last
 
-IMPACT_GAP, LEEWAY = SKIN - 3 * SLOP, SLOP / 4
+IMPACT_GAP = SKIN - 3 * SLOP
+LEEWAY = SLOP / 4
 MAX_IMPACTS = 4  # for one body in one step
 IMPACT_PASSES = 20
 IMPACT_EASING = 0.75
@@ -31,7 +32,8 @@ def correct_positions(world: World) -> None:
         world.walkers[number].settled = ~world.bodies[hull_of(number)].present
     linked_unsettled = nowhere()
     for _ in range(MAX_PASSES):
-        still_unsettled, busy = nowhere(), False
+        still_unsettled = nowhere()
+        busy = False
         for number in range(world.walker_count):
             walker = world.walkers[number]
             working = ~walker.settled | (walker.linked & linked_unsettled)
@@ -47,7 +49,8 @@ def correct_positions(world: World) -> None:
 @inline
 def _correct_walker(world: World, number: int, working: Mask) -> Mask:
     """One pass. Returns where there is no need for another."""
-    walker, hull = world.walkers[number], hull_of(number)
+    walker = world.walkers[number]
+    hull = hull_of(number)
     height = world.bodies[hull].position.y
     for part in range(hull, hull + PARTS):
         world.bodies[part].earlier_angle = world.bodies[part].angle
@@ -77,7 +80,8 @@ def separate(world: World, first_contact: int, end_contact: int, easing: float, 
         overlap = where(active, SKIN - dot(normal, on_b - on_a), 0)
         deepest = higher(deepest, overlap)
         point = where(contact.second_has_face, on_a, on_b)
-        arm_a, arm_b = point - a.position, point - b.position
+        arm_a = point - a.position
+        arm_b = point - b.position
         shift = clamp(easing * (overlap - SLOP), 0, MAX_SHIFT)
         push = shift / (give(a, arm_a, normal) + give(b, arm_b, normal)) * normal
         shove(b, arm_b, push)
@@ -93,7 +97,8 @@ def stop_at_ground(world: World, index: int) -> None:
     As in the stock environments, the body alone is taken back to the moment of impact, stopped there, and moved
     for the rest of the step. Its joints catch up on the next one. Gaits learn to rely on this.
     """
-    body, seconds = world.bodies[index], lanes(DT)
+    body = world.bodies[index]
+    seconds = lanes(DT)
     hit = may_reach_ground(world, body, index == LOAD)
     for _ in range(MAX_IMPACTS):
         if not anywhere(hit):
@@ -115,7 +120,8 @@ def stop_at_ground(world: World, index: int) -> None:
                 break
         stop_alone(world, index, hit)
 
-        body.start, body.start_angle = body.position, body.angle
+        body.start = body.position
+        body.start_angle = body.angle
         seconds = where(hit, seconds * (1 - when), 0)
         coast(body, seconds)
         place(body)
@@ -124,13 +130,17 @@ def stop_at_ground(world: World, index: int) -> None:
 @kernel
 def _time_of_impact(world: World, body: Body, wanted: Mask) -> Lanes:
     """The share of its path after which a corner meets an edge, or a vertex meets a side; 1 if none does."""
-    before, after, earliest = world.before, body.placed, lanes(1)
+    before = world.before
+    after = body.placed
+    earliest = lanes(1)
     transform(body.shape.outline, body.start, rotation_by(body.start_angle), before)
-    number, end = edge_under(body.low.x), edge_under(body.high.x)
+    number = edge_under(body.low.x)
+    end = edge_under(body.high.x)
     right = vertex(world, number)
     while anywhere(wanted & (number <= end)):
         left, right = right, vertex(world, number + 1)
-        up, here = upwards(left, right), wanted & (number <= end) & edge_exists(world, number)
+        up = upwards(left, right)
+        here = wanted & (number <= end) & edge_exists(world, number)
         for k in range(after.count):
             above = here & (after.corners[k].x >= left.x) & (after.corners[k].x <= left.x + EDGE_WIDTH)
             earliest = _earlier(earliest, above, dot(up, before.corners[k] - left), dot(up, after.corners[k] - left))

@@ -21,10 +21,14 @@ class CudaEngine:
     """It goes on from where an `Engine` is. Its calls are given every copy, and work on those that are `chosen`."""
 
     def __init__(self, host: Engine, chosen: Tensor) -> None:
-        self.task, self._chosen, self._sizes = host.task, chosen, (host.normals, host.observed)
-        count, placed = len(chosen), functools.partial(torch.asarray, device=chosen.device, copy=True)
+        self.task = host.task
+        self._chosen = chosen
+        self._sizes = (host.normals, host.observed)
+        count = len(chosen)
+        placed = functools.partial(torch.asarray, device=chosen.device, copy=True)
         self._kernel = _loaded(host.task.walkers, chosen.device)
-        self.table, self.ground = placed(host.table), placed(host.ground)
+        self.table = placed(host.table)
+        self.ground = placed(host.ground)
         self.counters = placed(host.counters.view(np.int64))
         world = placed(blueprint.new_world(host.task, host.task.walkers, 1).view(np.float32))
         self.memory = world[:, None].repeat(-(-count // WARP), 1, WARP)  # [warp, cell, thread]
@@ -35,7 +39,8 @@ class CudaEngine:
         self._launch(RESTART, seeds.long().contiguous(), *[self.table] * 5)  # it reads none of those five
 
     def run(self, copies: slice, actions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        count, walkers = len(self.table), self.task.walkers
+        count = len(self.table)
+        walkers = self.task.walkers
         noise, observations, rewards, terminated = (
             self.table.new_zeros(count, n) for n in (*self._sizes, walkers, walkers)
         )
@@ -47,7 +52,8 @@ class CudaEngine:
         pass
 
     def _launch(self, job: int, seeds: Tensor, *of_a_step: Tensor) -> None:
-        numbers, device = (job, *self.ground.shape, *self._sizes), self.table.device
+        numbers = (job, *self.ground.shape, *self._sizes)
+        device = self.table.device
         tensors = self._chosen, self._everyone, seeds, self.counters, self.memory, *self._constants
         pointers = [each.data_ptr() for each in (*tensors, self.table, self.ground, *of_a_step)]
         arguments = (*numbers, *pointers), (ctypes.c_longlong,) * len(numbers) + (ctypes.c_void_p,) * len(pointers)

@@ -6,8 +6,14 @@ from PIL import Image, ImageDraw, ImageFont
 from marl.tasks.walker import blueprint
 from marl.tasks.walker import constants as c
 
-WIDTH, HEIGHT, OVERSAMPLING = 480, 240, 2
-SKY, GRASS, SOIL, INK, WOOD = "#e6f1fb", "#4c9a52", "#8dbf74", "#22303c", "#d9a441"
+WIDTH = 480
+HEIGHT = 240
+OVERSAMPLING = 2
+SKY = "#e6f1fb"
+GRASS = "#4c9a52"
+SOIL = "#8dbf74"
+INK = "#22303c"
+WOOD = "#d9a441"
 FALLEN = "#d9534f"
 COLOURS = [(50, 116, 217), (232, 118, 58), (143, 91, 215), (25, 167, 167), (194, 71, 127)]
 MARKER_SPACING = 5  # metres
@@ -15,7 +21,8 @@ MARKER_SPACING = 5  # metres
 
 def draw(bodies: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """`bodies` is [body] of BODY_STATE. Points are complex numbers here."""
-    walkers, has_load = (len(bodies) - c.FIRST_HULL) // c.PARTS, bodies["present"][c.LOAD]
+    walkers = (len(bodies) - c.FIRST_HULL) // c.PARTS
+    has_load = bodies["present"][c.LOAD]
     span = max(13.0, c.LOAD_LENGTH_PER_WALKER * walkers + 5)  # metres across the picture
     left = bodies["position"][c.LOAD if has_load else c.FIRST_HULL, 0] - span * (0.47 if has_load else 0.3)
     scale = OVERSAMPLING * WIDTH / span
@@ -54,7 +61,9 @@ def draw(bodies: np.ndarray, heights: np.ndarray) -> np.ndarray:
 def _back_to_front(walkers: int) -> list[tuple[int, str | tuple[int, ...]]]:
     order: list[tuple[int, str | tuple[int, ...]]] = [(c.LOAD, WOOD)]
     for number in range(walkers):
-        hull, colour = c.FIRST_HULL + c.PARTS * number, COLOURS[number % len(COLOURS)]
-        far, near = tuple(int(0.7 * value) for value in colour), tuple((2 * value + 255) // 3 for value in colour)
+        hull = c.FIRST_HULL + c.PARTS * number
+        colour = COLOURS[number % len(COLOURS)]
+        far = tuple(int(0.7 * value) for value in colour)
+        near = tuple((2 * value + 255) // 3 for value in colour)
         order += [(hull + 4, far), (hull + 3, far), (hull, colour), (hull + 2, near), (hull + 1, near)]
     return order

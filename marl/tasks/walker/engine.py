@@ -22,7 +22,10 @@ from marl.tasks.walker.sensors import OWN_SIZE, TEAM_SIZE
 from marl.tasks.walker.structs import viewer
 from marl.tasks.walker.world import with_room_for
 
-_TABLE, _ROW, _INDICES, _COUNTERS = types.float32[:, ::1], types.float32[::1], types.int64[::1], types.uint64[::1]
+_TABLE = types.float32[:, ::1]
+_ROW = types.float32[::1]
+_INDICES = types.int64[::1]
+_COUNTERS = types.uint64[::1]
 _as_world = viewer(with_room_for(MAX_WALKERS))
 
 
@@ -82,8 +85,10 @@ def _compile(function: Callable[..., int], *parameters: Any) -> Any:
 
 class Engine:
     def __init__(self, copies: int, task: blueprint.Task, threads: int) -> None:
-        self._arguments, self._kernels = (copies, task, threads), kernels()
-        self.task, self.observed = task, task.walkers * (OWN_SIZE + TEAM_SIZE * task.has_load)
+        self._arguments = (copies, task, threads)
+        self._kernels = kernels()
+        self.task = task
+        self.observed = task.walkers * (OWN_SIZE + TEAM_SIZE * task.has_load)
         self.normals = -(-TEAM_SIZE * task.walkers * task.has_load // PER_DRAW) * PER_DRAW  # drawn on each step
         self.pose = blueprint.starting_pose(task.walkers, task.has_load).view(np.float32)
         self.table = np.tile(self.pose, (copies, 1))
@@ -112,8 +117,10 @@ class Engine:
 
     def run(self, copies: np.ndarray, actions: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Step `copies`, or with no actions only look. Returns observations, rewards and terminations."""
-        count, walkers = len(copies), self.task.walkers
-        observations, noise = np.empty((count, self.observed), np.float32), np.empty((count, self.normals), np.float32)
+        count = len(copies)
+        walkers = self.task.walkers
+        observations = np.empty((count, self.observed), np.float32)
+        noise = np.empty((count, self.normals), np.float32)
         rewards, terminated = np.zeros((2, count, walkers), np.float32)
         flat = rewards if actions is None else np.array(actions, np.float32, order="C").reshape(count, -1)
         rows = np.minimum(np.arange(count + -count % WIDTH), count - 1)

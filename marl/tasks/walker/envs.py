@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -29,7 +30,8 @@ def _spaces(observations: int, actions: int) -> tuple[spaces.Box, spaces.Box]:
 
 def _origins(bodies: Array, kind: int) -> tuple[Array, Array]:
     """What the stock environments call the x and y of hulls or loads, from [..., column]."""
-    xp, (along, above) = library_of(bodies), (0, 0) if kind == c.LOAD else blueprint.HULL["origin"].tolist()
+    xp = library_of(bodies)
+    along, above = (0, 0) if kind == c.LOAD else blueprint.HULL["origin"].tolist()
     cos, sin = xp.cos(bodies[..., _ANGLE]), xp.sin(bodies[..., _ANGLE])
     return bodies[..., _X] + (along * cos - above * sin), bodies[..., _X + 1] + (along * sin + above * cos)
 
@@ -39,7 +41,8 @@ class _Simulated(BatchedEnv):
 
     def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
         super().__init__(spec, options)
-        self.engine, self._length = engine, length
+        self.engine = engine
+        self._length = length
 
     def render(self, copy: int = 0) -> np.ndarray:
         return self.painter(copy)(self.pose(copy))
@@ -51,7 +54,8 @@ class _Simulated(BatchedEnv):
         return functools.partial(draw, heights=self.engine.heights[copy].copy())
 
     def walker_metrics(self, copy: int) -> WalkerMetrics:
-        bodies, leader = self.engine.bodies[copy], c.LOAD if self.engine.task.has_load else c.FIRST_HULL
+        bodies = self.engine.bodies[copy]
+        leader = c.LOAD if self.engine.task.has_load else c.FIRST_HULL
         x = float(_origins(self.engine.table[copy].reshape(len(bodies), -1)[leader], leader)[0])
         start = c.FLAT_START * c.EDGE_WIDTH / 2 + c.WALKER_SPACING * (self.engine.task.walkers - 1) / 2
         struck = bodies["struck"][c.LOAD] or bodies["struck"][c.FIRST_HULL :: c.PARTS].any()
@@ -66,7 +70,8 @@ class _Simulated(BatchedEnv):
     def _timestep(
         self, copies: np.ndarray, observations: np.ndarray, rewards: np.ndarray, ended: np.ndarray
     ) -> TimeStep:
-        acted, out_of_time = take(self._alive, copies), take(self._lengths, copies)[:, None] >= self._length - 1
+        acted = take(self._alive, copies)
+        out_of_time = take(self._lengths, copies)[:, None] >= self._length - 1
         seen = self._observation(copies, observations, acted > (ended | out_of_time))
         if self.xp is not np or np.count_nonzero(acted) < acted.size:
             for values in (seen.leaves[0], seen.positions):
@@ -74,9 +79,12 @@ class _Simulated(BatchedEnv):
         return TimeStep(seen, rewards, ended, acted & out_of_time)
 
     def _observation(self, copies: np.ndarray, observations: Array, alive: Array = None) -> Observation:
-        xp, shape, device = self.xp, observations.shape[:2], observations.device
+        xp = self.xp
+        shape = observations.shape[:2]
+        device = observations.device
         positions = xp.zeros((*shape, self.spec.position_size), dtype=xp.float32, device=device)
-        state, nobody = observations[:, 0, :0], xp.zeros(shape, dtype=bool, device=device)
+        state = observations[:, 0, :0]
+        nobody = xp.zeros(shape, dtype=bool, device=device)
         if self.spec.position_size or self.spec.state_size:
             bodies = self.engine.table[copies].reshape(shape[0], -1, blueprint.BODY_STATE.itemsize // 4)
             hulls = bodies[:, c.FIRST_HULL :: c.PARTS]
@@ -132,7 +140,8 @@ class Multiwalker(_Simulated):
             topology="line",
             fps=c.FPS,
         )
-        vertices, length = whole_number("terrain_length", terrain_length, 2), whole_number("max_cycles", max_cycles, 1)
+        vertices = whole_number("terrain_length", terrain_length, 2)
+        length = whole_number("max_cycles", max_cycles, 1)
         engine = Engine(
             options.copies, blueprint.Task(walkers, True, vertices, rules), whole_number("threads", threads, 1)
         )
@@ -149,7 +158,8 @@ class Multiwalker(_Simulated):
 class Bipedal(_Simulated):
     """`BipedalWalker-v3`."""
 
-    seen, moved = {ONE_AGENT: list(range(OWN_SIZE))}, {ONE_AGENT: [0, 1, 2, 3]}
+    seen: ClassVar = {ONE_AGENT: list(range(OWN_SIZE))}
+    moved: ClassVar = {ONE_AGENT: [0, 1, 2, 3]}
 
     def __init__(
         self, options: BatchOptions, hardcore: bool = False, max_episode_steps: int = 1600, threads: int = 1
@@ -181,4 +191,5 @@ class Bipedal(_Simulated):
 class BipedalLegs(Bipedal):
     """`marl/bipedal-legs-v0`."""
 
-    seen, moved = legs.SEEN, legs.MOVED
+    seen = legs.SEEN
+    moved = legs.MOVED

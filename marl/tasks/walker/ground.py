@@ -49,7 +49,9 @@ def lay(row: np.ndarray, counter: np.uint64) -> None:
     edges comes a flat one.
     """
     count = len(row) // 2
-    height, slope, next_flat = GROUND_LEVEL, 0.0, FLAT_START
+    height = GROUND_LEVEL
+    slope = 0.0
+    next_flat = FLAT_START
     for i in range(count):
         if i == next_flat:
             next_flat += 5 + int(5 * uniform(counter, count + i))
@@ -63,4 +65,5 @@ def lay(row: np.ndarray, counter: np.uint64) -> None:
         top = row[i]
         for near in range(max(0, i - NEARBY), min(count, i + NEARBY + 1)):
             top = max(top, row[near])
-        row[count + i], row[2 * count] = top, max(top, row[2 * count])
+        row[count + i] = top
+        row[2 * count] = max(top, row[2 * count])

@@ -29,7 +29,9 @@ ONE_LANE = "MARL_ONE_LANE"  # set in the process that compiles for a GPU, where 
 WARP = 32  # threads; their cells lie side by side, so that they load together
 _SIMD = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 WIDTH, CELL = (1, WARP) if ONE_LANE in os.environ else (_SIMD, _SIMD)  # results do not depend on either
-FLOATS, BITS, INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH), ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+BITS = ir.VectorType(ir.IntType(1), WIDTH)
+INDEX = ir.IntType(32)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,7 +72,9 @@ def register(*kinds: type[Native]) -> None:
 
 
 register(LanesType, MaskType, VectorType)
-LANES, MASK, VEC = LanesType(), MaskType(), VectorType(2)
+LANES = LanesType()
+MASK = MaskType()
+VEC = VectorType(2)
 
 Lanes: TypeAlias = Annotated[Any, LANES]  # a float32 for each copy; plain numbers convert to it
 Mask: TypeAlias = Annotated[Any, MASK]  # a bool for each copy

@@ -14,7 +14,8 @@ def step(world: World) -> None:
     moving = range(first_moving(world), hull_of(world.walker_count))
     for index in moving:
         body = world.bodies[index]
-        body.start, body.start_angle = body.position, body.angle
+        body.start = body.position
+        body.start_angle = body.angle
         body.velocity = where(body.present, body.velocity + vec(0, GRAVITY * DT), vec(0, 0))
     for number in range(world.walker_count):
         hull = world.bodies[hull_of(number)]

@@ -30,13 +30,17 @@ NUMBERS = 5  # the parameters of ENTRY are those of `work` after the first: this
 _POINTED = [types.uint8, types.int64, types.int64, types.uint64, *[types.float32] * 10]
 carray = get_cfarray_intrinsic("C", None)  # numba.carray itself needs reference counting
 
-TRIPLE, OLDEST = "nvptx64-nvidia-cuda", "sm_70"  # a driver compiles PTX for any later GPU
+TRIPLE = "nvptx64-nvidia-cuda"
+OLDEST = "sm_70"  # a driver compiles PTX for any later GPU
 _NO_SIMD = {"NUMBA_LOOP_VECTORIZE": "0", "NUMBA_SLP_VECTORIZE": "0", "NUMBA_OPT": "1", "NUMBA_CPU_NAME": "generic"}
 
 
 def _compiled(walkers: int) -> Any:
-    as_world, cells = viewer(with_room_for(walkers)), cells_of(with_room_for(walkers))
-    saved, moved, known = (FIRST_HULL + PARTS * walkers) * cells_of(BodyState), (PARTS - 1) * walkers, 2**16
+    as_world = viewer(with_room_for(walkers))
+    cells = cells_of(with_room_for(walkers))
+    saved = (FIRST_HULL + PARTS * walkers) * cells_of(BodyState)
+    moved = (PARTS - 1) * walkers
+    known = 2**16
 
     # fmt: off
     def work(
@@ -46,8 +50,10 @@ def _compiled(walkers: int) -> Any:
     ) -> int:
         if copy >= count or not chosen[copy]:
             return 0
-        own, streams = carray(everyone, count)[copy:][:1], carray(counters, count)
-        table, heights = carray(bodies, (count, saved)), carray(ground, (count, columns))
+        own = carray(everyone, count)[copy:][:1]
+        streams = carray(counters, count)
+        table = carray(bodies, (count, saved))
+        heights = carray(ground, (count, columns))
         if job == RESTART:
             blocks.restart(table, heights, streams, own, carray(seeds, count)[copy:], carray(pose, saved))
             return 0
@@ -96,10 +102,8 @@ define ptx_kernel void @{ENTRY}({parameters}) {{
 def one_lane_code(walkers: int) -> str:
     def compile_apart() -> str:
         say("Compiling the walker simulator for the GPU. This takes half a minute, once.")
-        command, variables = (
-            [sys.executable, "-m", "marl.tasks.walker.ptx", str(walkers)],
-            {ONE_LANE: "1"} | _NO_SIMD,
-        )
+        command = [sys.executable, "-m", "marl.tasks.walker.ptx", str(walkers)]
+        variables = {ONE_LANE: "1"} | _NO_SIMD
         return subprocess.check_output(command, env=os.environ | variables, text=True)
 
     return cached_text(f"walkers-{walkers}-{fingerprint():x}.ll", compile_apart)
@@ -114,10 +118,12 @@ def _translated(code: str) -> str:
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(OLDEST, "+ptx70", opt=3)
     module = binding.parse_assembly(code)
-    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    module.triple = TRIPLE
+    module.data_layout = str(machine.target_data)
     for part in [*module.functions, *module.global_variables]:
         if not part.is_declaration and part.name != ENTRY:
-            part.linkage, part.name = "internal", re.sub(r"\W", "_", part.name)  # PTX has no dots in its names
+            part.linkage = "internal"
+            part.name = re.sub(r"\W", "_", part.name)  # PTX has no dots in its names
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
     return machine.emit_assembly(module)

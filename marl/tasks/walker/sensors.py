@@ -15,18 +15,24 @@ OWN_SIZE = 14 + RAYS  # the hull, the joints and the lidar
 TEAM_SIZE = 7  # both neighbours and the load, with noise
 
 _ANGLES = RAY_SPACING * np.arange(RAYS)  # from straight down, towards the front
-_RAY_X, _RAY_Y = tuple((RAY_LENGTH * np.sin(_ANGLES)).tolist()), tuple((-RAY_LENGTH * np.cos(_ANGLES)).tolist())
+_RAY_X = tuple((RAY_LENGTH * np.sin(_ANGLES)).tolist())
+_RAY_Y = tuple((-RAY_LENGTH * np.cos(_ANGLES)).tolist())
 
 
 @kernel
 def observe_self(world: World, number: int, out: Rows, at: int) -> None:
     first = hull_of(number)
     hull = world.bodies[first]
-    out[at], out[at + 1] = hull.angle, 2 / FPS * hull.spin
-    out[at + 2], out[at + 3] = 6 / FPS * hull.velocity.x, 4 / FPS * hull.velocity.y
+    out[at] = hull.angle
+    out[at + 1] = 2 / FPS * hull.spin
+    out[at + 2] = 6 / FPS * hull.velocity.x
+    out[at + 3] = 4 / FPS * hull.velocity.y
     for index in range(PARTS - 1):  # for each leg: hip angle and speed, knee angle and speed, foot contact
-        joint, is_knee, column = world.walkers[number].joints[index], index % 2, at + 4 + 2 * index + index // 2
-        parent, child = world.bodies[first + joint.parent], world.bodies[first + joint.child]
+        joint = world.walkers[number].joints[index]
+        is_knee = index % 2
+        column = at + 4 + 2 * index + index // 2
+        parent = world.bodies[first + joint.parent]
+        child = world.bodies[first + joint.child]
         out[column] = joint_angle(joint, parent, child) + is_knee
         out[column + 1] = (child.spin - parent.spin) / joint.top_speed
         if is_knee:
@@ -39,10 +45,13 @@ def observe_self(world: World, number: int, out: Rows, at: int) -> None:
 @kernel
 def observe_team(world: World, number: int, noise: Rows, out: Rows, at: int) -> None:
     """Offsets to both neighbours and the load, in load lengths, and the load's angle."""
-    here, scale = origin_of(world.bodies[hull_of(number)]), 1 / (LOAD_LENGTH_PER_WALKER * world.walker_count)
-    rules, first_noise = world.rules, TEAM_SIZE * number
+    here = origin_of(world.bodies[hull_of(number)])
+    scale = 1 / (LOAD_LENGTH_PER_WALKER * world.walker_count)
+    rules = world.rules
+    first_noise = TEAM_SIZE * number
     for slot in range(3):
-        neighbour, seen = number + 2 * slot - 1, vec(0, 0)
+        neighbour = number + 2 * slot - 1
+        seen = vec(0, 0)
         if slot == 2 or 0 <= neighbour < world.walker_count:
             other = world.bodies[LOAD if slot == 2 else hull_of(neighbour)]
             error = rules.position_noise * vec(noise[first_noise + 2 * slot], noise[first_noise + 2 * slot + 1])
@@ -66,9 +75,11 @@ def _scan(world: World, number: int) -> None:
     right = vertex(world, edge) - eye
     while anywhere(right.x < _RAY_X[-1]):
         left, right = right, vertex(world, edge + 1) - eye
-        exists, height = edge_exists(world, edge) & (left.x < _RAY_X[-1]), cross(left, right)
+        exists = edge_exists(world, edge) & (left.x < _RAY_X[-1])
+        height = cross(left, right)
         for ray in range(RAYS):
-            to_left, to_right = cross(_ray(ray), left), cross(_ray(ray), right)
+            to_left = cross(_ray(ray), left)
+            to_right = cross(_ray(ray), right)
             crosses = exists & (to_left * to_right <= 0)
             if anywhere(crosses):
                 share = height / (to_right - to_left)
@@ -84,7 +95,9 @@ def _scan(world: World, number: int) -> None:
 @kernel
 def _shade(world: World, eye: Vec, body: Body) -> None:
     """Shorten the rays that enter a body. A ray that starts inside one does not see it."""
-    shape, offset, reach = body.placed, body.position - eye, body.shape.radius * RAY_LENGTH
+    shape = body.placed
+    offset = body.position - eye
+    reach = body.shape.radius * RAY_LENGTH
     for ray in range(RAYS):
         if not anywhere(abs(cross(_ray(ray), offset)) < reach):
             continue

@@ -72,7 +72,8 @@ def stop_alone(world: World, index: int, working: Mask) -> None:
             motion, _energy = _resist(world, world.contacts[slot], motion, working)
     world.lone_motion[:] = motion
     velocity, spin = lone_velocity(body, world.lone_motion)
-    body.velocity, body.spin = where(working, velocity, body.velocity), where(working, spin, body.spin)
+    body.velocity = where(working, velocity, body.velocity)
+    body.spin = where(working, spin, body.spin)
 
 
 @kernel
@@ -88,7 +89,8 @@ def _fill_row(world: World, index: int, point: Vec, direction: Vec, alone: bool,
 
 @kernel
 def _prepare(world: World, contact: Contact, alone: bool) -> None:
-    pressing, sliding = contact.pressing, contact.sliding
+    pressing = contact.pressing
+    sliding = contact.sliding
     for push, direction in ((pressing, contact.normal), (sliding, left_of(contact.normal))):
         _fill_row(world, contact.second, contact.point, direction, alone, push.row)
         if contact.first != GROUND:
@@ -112,7 +114,8 @@ def _other_motion(world: World, contact: Contact) -> Row:
 
 @inline
 def _apply(world: World, contact: Contact, motion: Row, press: Lanes, slide: Lanes) -> Row:
-    pressing, sliding = contact.pressing, contact.sliding
+    pressing = contact.pressing
+    sliding = contact.sliding
     pressing.impulse += press
     sliding.impulse += slide
     if contact.first != GROUND:
@@ -124,21 +127,26 @@ def _apply(world: World, contact: Contact, motion: Row, press: Lanes, slide: Lan
 @inline
 def _resist(world: World, contact: Contact, motion: Row, working: Mask) -> tuple[Row, Lanes]:
     """Solve one contact: friction within Coulomb's limit, then no approach."""
-    pressing, sliding = contact.pressing, contact.sliding
-    parting, slipping = dot(pressing.row[:], motion), dot(sliding.row[:], motion)
+    pressing = contact.pressing
+    sliding = contact.sliding
+    parting = dot(pressing.row[:], motion)
+    slipping = dot(sliding.row[:], motion)
     if contact.first != GROUND:
         other = _other_motion(world, contact)[:]
-        parting, slipping = parting + dot(pressing.other_row[:], other), slipping + dot(sliding.other_row[:], other)
+        parting = parting + dot(pressing.other_row[:], other)
+        slipping = slipping + dot(sliding.other_row[:], other)
     grip = contact.friction * higher(pressing.impulse, 0)
     slide = where(working, clamp(-sliding.mass * slipping, -grip - sliding.impulse, grip - sliding.impulse), 0)
     press = where(working, higher(-pressing.mass * (parting + contact.coupling * slide), -pressing.impulse), 0)
-    pressing.change, sliding.change = press, slide
+    pressing.change = press
+    sliding.change = slide
     return _apply(world, contact, motion, press, slide), press * press + slide * slide
 
 
 @inline
 def _sweep(world: World, walker: Walker, working: Mask) -> None:
-    motion, residual = walker.motion[:], lanes(0)
+    motion = walker.motion[:]
+    residual = lanes(0)
     for index in range(PARTS - 1):
         motion, energy = drive(walker.joints[index], motion, working)
         residual += energy
@@ -146,7 +154,8 @@ def _sweep(world: World, walker: Walker, working: Mask) -> None:
         motion, energy = _resist(world, world.contacts[index], motion, working)
         residual += energy
     walker.motion[:] = motion
-    walker.earlier_residual, walker.residual = walker.residual, residual
+    walker.earlier_residual = walker.residual
+    walker.residual = residual
 
 
 @inline
@@ -159,7 +168,8 @@ def _extrapolate(world: World, walker: Walker, working: Mask) -> None:
     for index in range(PARTS - 1):
         agreement += walker.joints[index].trend * walker.joints[index].change
     for index in range(walker.first_contact, walker.end_contact):
-        pressing, sliding = world.contacts[index].pressing, world.contacts[index].sliding
+        pressing = world.contacts[index].pressing
+        sliding = world.contacts[index].sliding
         agreement += pressing.trend * pressing.change + sliding.trend * sliding.change
     onwards = working & (agreement >= 0) & (walker.earlier_residual > 0)
     keep = where(onwards, clamp(walker.residual / walker.earlier_residual, 0, 1), 0)
@@ -167,12 +177,16 @@ def _extrapolate(world: World, walker: Walker, working: Mask) -> None:
     for index in range(PARTS - 1):
         joint = walker.joints[index]
         leap = keep * joint.trend
-        joint.impulse, joint.trend = joint.impulse + leap, leap + joint.change
+        joint.impulse = joint.impulse + leap
+        joint.trend = leap + joint.change
         motion += leap * joint.row[:]
     for index in range(walker.first_contact, walker.end_contact):
         contact = world.contacts[index]
-        pressing, sliding = contact.pressing, contact.sliding
-        press, slide = keep * pressing.trend, keep * sliding.trend
-        pressing.trend, sliding.trend = press + pressing.change, slide + sliding.change
+        pressing = contact.pressing
+        sliding = contact.sliding
+        press = keep * pressing.trend
+        slide = keep * sliding.trend
+        pressing.trend = press + pressing.change
+        sliding.trend = slide + sliding.change
         motion = _apply(world, contact, motion, press, slide)
     walker.motion[:] = motion

@@ -29,7 +29,8 @@ from numba.extending import (
 from marl.tasks.walker.lanes import CELL, FLOATS, INDEX, LANES, MASK, WIDTH, Native, VectorType, register
 
 _intrinsic: Callable[[Any], Any] = intrinsic  # callers do not pass the typing context
-_POINTER, _ADDRESS = FLOATS.as_pointer(), ir.IntType(64)  # memory is measured in cells of CELL floats
+_POINTER = FLOATS.as_pointer()  # memory is measured in cells of CELL floats
+_ADDRESS = ir.IntType(64)
 
 
 class _Place(Native):
@@ -48,7 +49,9 @@ class _Struct(_Place):
 
 class _List(_Place):
     def __init__(self, item: Any, count: int) -> None:
-        self.item, self.count, self.cells = item, count, count * _cells(item)
+        self.item = item
+        self.count = count
+        self.cells = count * _cells(item)
         super().__init__(f"{item}[{count}]", _POINTER)
 
 
@@ -100,7 +103,8 @@ def dtype_of(declared: type, copies: int | None = None) -> np.dtype:
 
 def allocate(declared: type, copies: int) -> np.ndarray:
     """Zeroed bytes for one struct, aligned for SIMD loads."""
-    size, alignment = 4 * copies * cells_of(declared), 4 * copies
+    size = 4 * copies * cells_of(declared)
+    alignment = 4 * copies
     memory = np.zeros(size + alignment, np.uint8)
     return memory[-memory.ctypes.data % alignment :][:size]
 
@@ -259,7 +263,8 @@ def rows_of(typing_context: Any, table: Any, indices: Any) -> Any:
         array, chosen = (
             context.make_array(kind)(context, builder, a) for kind, a in zip(sig.args, arguments, strict=True)
         )
-        start, stride = builder.ptrtoint(array.data, _ADDRESS), builder.extract_value(array.strides, 0)
+        start = builder.ptrtoint(array.data, _ADDRESS)
+        stride = builder.extract_value(array.strides, 0)
         rows = _ROWS.llvm(None)
         for lane in range(WIDTH):
             offset = builder.mul(builder.load(builder.gep(chosen.data, [INDEX(lane)])), stride)

@@ -21,7 +21,9 @@ def progress(world: World) -> Lanes:
 
 @kernel
 def judge_team(world: World, before: Lanes, rewards: Rows, terminated: Rows) -> None:
-    rules, count, x = world.rules, world.walker_count, progress(world)
+    rules = world.rules
+    count = world.walker_count
+    x = progress(world)
     anyone_fell = nowhere()
     for number in range(count):
         anyone_fell |= world.bodies[hull_of(number)].struck
@@ -34,7 +36,8 @@ def judge_team(world: World, before: Lanes, rewards: Rows, terminated: Rows) -> 
     for number in range(count):
         hull = world.bodies[hull_of(number)]
         reward = common + COST_OF_TILT * (world.tilts[number] - abs(hull.angle)) + where(hull.struck, fall, 0)
-        world.rewards[number], total = reward, total + reward
+        world.rewards[number] = reward
+        total = total + reward
         terminated[number] = where(hull.struck | failed | (x > rules.finish_line), 1, 0)
         removed = hull.struck & rules.remove_on_fall
         for index in range(hull_of(number), hull_of(number + 1)):
@@ -46,7 +49,8 @@ def judge_team(world: World, before: Lanes, rewards: Rows, terminated: Rows) -> 
 
 @kernel
 def judge_alone(world: World, before: Lanes, rewards: Rows, terminated: Rows) -> None:
-    hull, x = world.bodies[FIRST_HULL], progress(world)
+    hull = world.bodies[FIRST_HULL]
+    x = progress(world)
     reward = REWARD_PER_METRE * (x - before) + COST_OF_TILT * (world.tilts[0] - abs(hull.angle))
     for part in range(1, PARTS):
         reward -= COST_OF_EFFORT * lower(abs(world.bodies[FIRST_HULL + part].drive), 1)

@@ -52,7 +52,8 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
             rows[_labelled(team, _CONDITIONS[name])] = f"{own['mean_return']:.4g}{change}"
     shares = enumerate(result["rounds_changed"], 1)
     rows["decisions changed"] = ", ".join(f"{share:.0%} by round {turn}" for turn, share in shares)
-    agents, influence = result["agents"], np.array(result["influence"])
+    agents = result["agents"]
+    influence = np.array(result["influence"])
     strongest = [divmod(each, len(agents)) for each in np.argsort(-influence, axis=None)[:3] if influence.flat[each]]
     rows["most influence"] = (
         ", ".join(f"{agents[j]} on {agents[i]} {influence[i, j]:.2g}" for i, j in strongest) or "none"
@@ -111,7 +112,8 @@ def _with_errors(team: str | None, conditions: Iterable[Mapping[str, Any]]) -> t
 
 
 def _returns(figure: Any, result: Mapping[str, Any]) -> None:
-    axes, names = figure.subplots(), [_CONDITIONS[name] for name in result["returns"]]
+    axes = figure.subplots()
+    names = [_CONDITIONS[name] for name in result["returns"]]
     for team, colour in zip(_teams(result), COLOURS, strict=False):
         means, errors = _with_errors(team, result["returns"].values())
         axes.axvline(means[0], color=GREY, linewidth=0.8, linestyle="--")
@@ -151,7 +153,8 @@ def _readable(figure: Any, result: Mapping[str, Any]) -> None:
 
 
 def _attention(figure: Any, result: Mapping[str, Any]) -> None:
-    weights, agents = result["attention"], result["agents"]
+    weights = result["attention"]
+    agents = result["agents"]
     panels = figure.subplots(1, len(weights), squeeze=False)[0]
     for axes, values in zip(panels, weights.values(), strict=True):
         image = axes.imshow(values, "Blues", aspect="auto", interpolation="nearest", vmin=0, vmax=1)

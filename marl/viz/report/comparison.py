@@ -21,7 +21,9 @@ _NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpo
 _NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
 _HEADINGS = ["measure", "group", "seeds", "median", "interval", "gain over the first", "interval", "verdict"]
 
-MOST_CHARTS, MOST_GROUPS = 12, 40  # the table has them all
+# The charts stop at these. The table has every measure and group.
+MOST_CHARTS = 12
+MOST_GROUPS = 40
 _METHOD = (
     "Each finished run gives its closing score, on episodes that did not choose its checkpoint. Returns are per agent. "
     "A gain is the median difference between a run of the group and a run of the first. Intervals go by rank, and "
@@ -59,7 +61,8 @@ class Standing:
         return TOO_FEW if (gain := self.gain) is None else verdict(gain, len(self.by_seed), len(self.baseline.by_seed))
 
     def row(self) -> list[str]:
-        median, gain = self.median, self.gain
+        median = self.median
+        gain = self.gain
         cells = [f"{median.value:.4g}", _span(median)] if median else ["none yet", ""]
         cells += [f"{gain.value:+.4g}", _span(gain)] if gain else ["", ""]
         return [self.measure * (not self.baseline), self.group, str(len(self.by_seed)), *cells, self.verdict or ""]
@@ -95,7 +98,8 @@ def standings(groups: Mapping[str, list[Record]]) -> list[Standing]:
         label: [(each.config.get("seed"), measures(each)) for each in runs if each.result]
         for label, runs in groups.items()
     }
-    every, result = [own for runs in measured.values() for _, own in runs], []
+    every = [own for runs in measured.values() for _, own in runs]
+    result = []
     for name in dict.fromkeys([RETURN, *(name for own in every for name in own)]):
         if name.startswith("episode length") and len({own.get(name) for own in every}) == 1:
             continue
@@ -174,7 +178,8 @@ def _shown(record: Record, name: str) -> str:
 def comparison_page(records: list[Record], folder: Path) -> Page:
     groups = grouped(records)
     ranked = standings(groups)
-    table, keys = table_of(ranked), [key(index, label) for index, label in enumerate(groups)]
+    table = table_of(ranked)
+    keys = [key(index, label) for index, label in enumerate(groups)]
     keyed = [[row[0], group, *row[2:]] for row, group in zip(table.rows, itertools.cycle(keys))]
     sections = {"Each seed": _dots(ranked), "Learning": _curves(groups)}
     return Page(
@@ -229,9 +234,12 @@ def _band(label: str, members: list[Record], metric: str) -> Series:
 
 def _runs(groups: dict[str, list[Record]], folder: Path) -> Shown:
     rows: list[list[Any]] = []
-    data, links = [], []
+    data = []
+    links = []
     for label, record in ((label, record) for label, members in groups.items() for record in members):
-        seed, steps, finished = record.config.get("seed"), record.last.get("step", 0), record.result is not None
+        seed = record.config.get("seed")
+        steps = record.last.get("step", 0)
+        finished = record.result is not None
         score = "none yet" if record.score is None else f"{record.score:.4g}" + " (unfinished)" * (not finished)
         rows.append([record.name, label, seed, f"{steps:,}", score])
         facts = {"run": record.name, "group": label, "seed": seed, "steps": steps, "finished": finished}

@@ -55,7 +55,8 @@ class Table:
 
     def csv(self) -> str:
         data = self.data or [dict(zip(self.headings or ("name", "value"), row, strict=True)) for row in self.rows]
-        flat, text = [dict(_flattened(row)) for row in data], io.StringIO()
+        flat = [dict(_flattened(row)) for row in data]
+        text = io.StringIO()
         columns = list(dict.fromkeys(name for row in flat for name in row))
         lines: list[list] = [columns, *([row.get(name) for name in columns] for row in flat)]
         csv.writer(text).writerows([map(_for_a_spreadsheet, line) for line in lines])

@@ -40,7 +40,9 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        config, result, path = completed_config(read_migrated(folder / "config.toml")), None, folder / "result.json"
+        config = completed_config(read_migrated(folder / "config.toml"))
+        result = None
+        path = folder / "result.json"
         if path.is_file():
             try:
                 result = json.loads(path.read_bytes())

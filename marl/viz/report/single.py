@@ -55,7 +55,8 @@ def _settings(config: dict[str, Any]) -> Shown:
 
 
 def _headline(record: Record) -> Markup:
-    last, (minutes, seconds) = record.last, divmod(round(record.last.get("seconds", 0)), 60)
+    last = record.last
+    minutes, seconds = divmod(round(record.last.get("seconds", 0)), 60)
     final: dict = next(iter(record.reports), {})
     figures = {
         **{f"team {team}": f"{score:.4g}" for team, score in list(final.get("returns_by_team", {}).items())[:6]},
@@ -75,7 +76,8 @@ def _curves(record: Record) -> list[Grid]:
         names = record.metrics_under(prefix)[: len(COLOURS)]
         return [Series(word + name.removeprefix(prefix), *record.curve(name)) for name in names]
 
-    large, small = [], []
+    large = []
+    small = []
     for prefix, when in (("eval_return_by_team/", "evaluation"), ("return_by_team/", "training")):
         large += curves(prefix, f"Each team's return per agent, in {when}", family(prefix), LARGE)
     for metric, title in (("return", "Return per agent"), ("episode_length", "Episode length")):
@@ -91,7 +93,8 @@ def _curves(record: Record) -> list[Grid]:
 def _evaluations(record: Record) -> list[Markup | Table]:
     parts: list[Markup | Table] = []
     if record.result:
-        name, step = record.result.get("checkpoint", "best"), record.result["step"]
+        name = record.result.get("checkpoint", "best")
+        step = record.result["step"]
         parts.append(tag("p", f"The {name} checkpoint, of step {step:,}, on seeds that did not choose it."))
         parts += [Table("score", list(in_words(report).items()), data=[report]) for report in record.reports]
     if record.evaluations:
