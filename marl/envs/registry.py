@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
@@ -28,6 +29,7 @@ from marl.envs.vmas import Vmas
 from marl.errors import UsageError, did_you_mean, in_one_line, require_extra, say
 
 _REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry, pettingzoo.aec_registry]
+_say_once = functools.cache(say)
 
 
 def make_batched(
@@ -81,10 +83,16 @@ def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> Batche
 
 
 def _make(factory: Callable[..., Any], kwargs: Mapping[str, Any], draw: bool) -> Any:
-    if draw and "render_mode" not in kwargs and _accepts(factory, "render_mode"):
-        with contextlib.suppress(Exception):  # it cannot draw, or it fails again below and says why
-            return call_with_copies(factory, {**kwargs, "render_mode": "rgb_array"})
-    return call_with_copies(factory, kwargs)
+    """Make one instance. One that cannot be made to draw is made without, and the user is told why."""
+    if not draw or "render_mode" in kwargs or not _accepts(factory, "render_mode"):
+        return call_with_copies(factory, kwargs)
+    try:
+        return call_with_copies(factory, {**kwargs, "render_mode": "rgb_array"})
+    except Exception as error:
+        problem = in_one_line(error) + headless.advice_on(error)
+    env = call_with_copies(factory, kwargs)  # if drawing was not the cause, this raises the real error
+    _say_once(f'The environment is made without render_mode="rgb_array", with which it raised {problem}')
+    return env
 
 
 def _close(env: Any) -> None:
@@ -186,18 +194,22 @@ def _suggestion(env: str) -> str:
 
 
 def export_registrations() -> list[dict[str, bytes]]:
-    """What this process has registered, for a worker: ids from the user's script exist nowhere else."""
+    """Pickle the ids that this process has registered, since a worker does not run the script that registers them.
+
+    An entry that cannot be pickled is left out. If the run needs it, the worker says that its id is unknown.
+    """
     exported: list[dict[str, bytes]] = [{} for _ in _REGISTRIES]
     for registry, entries in zip(_REGISTRIES, exported, strict=True):
         for name, entry in registry.items():
-            with contextlib.suppress(Exception):  # if the run needs it, the worker will say that it is unknown
+            with contextlib.suppress(pickle.PicklingError, TypeError, ValueError, RuntimeError):
                 entries[name] = cloudpickle.dumps(entry)
     return exported
 
 
 def import_registrations(exported: list[dict[str, bytes]]) -> None:
+    """Register in a worker what `export_registrations` gave, except for entries whose code this machine lacks."""
     for registry, entries in zip(_REGISTRIES, exported, strict=True):
         for name, entry in entries.items():
             if name not in registry:
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(ImportError, AttributeError):
                     registry[name] = cloudpickle.loads(entry)

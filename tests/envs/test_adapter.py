@@ -1,3 +1,5 @@
+import threading
+
 import gymnasium
 import numpy as np
 import pettingzoo
@@ -7,6 +9,7 @@ from gymnasium import spaces
 import marl
 from marl import UsageError
 from marl.envs.actions import ActionLayout, mask_rows, to_flat, to_native
+from marl.envs.registry import export_registrations
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 LOPSIDED = spaces.Box(np.float32([[-3, 0.1], [5, -1e-3]]), np.float32([[-1, 0.7], [5, 1e4]]))
@@ -172,6 +175,23 @@ def test_a_factory_gets_render_mode_only_when_frames_are_wanted(draw):
     given = []
     marl.make_batched(lambda **kwargs: given.append(kwargs) or Stage(), draw=draw)
     assert given == [{"render_mode": "rgb_array"} if draw else {}]
+
+
+def test_a_factory_that_fails_with_a_render_mode_is_called_without_and_the_cause_is_told_once(capsys):
+    def make(render_mode=None):
+        if render_mode:
+            raise OSError("no screen for a factory")
+        return Stage()
+
+    marl.make_batched(make, copies=2, draw=True).reset()
+    assert capsys.readouterr().err.count("it raised OSError: no screen for a factory") == 1
+
+
+def test_an_id_that_cannot_be_pickled_is_not_sent_to_workers(monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setitem(gymnasium.registry, "Locked-v0", gymnasium.envs.registration.EnvSpec("Locked-v0", lambda: lock))
+    sent = export_registrations()[0]
+    assert "CartPole-v1" in sent and "Locked-v0" not in sent
 
 
 def test_closing_one_pygame_environment_leaves_the_others_drawing():
