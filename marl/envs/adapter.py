@@ -36,12 +36,12 @@ class Adapter(ForeignEnv):
         with not_exiting("first step"):
             is_gymnasium = isinstance(envs[0], gymnasium.Env) and not is_pymarl(envs[0])
             several = is_gymnasium and holds_several(envs[0], options.agents)
-            self._envs = _as_parallel(envs, several, options.has_turns)
+            self._envs = _as_parallel(envs, several, options)
         spec = _spec(self._envs[0], options)
         could_be_several = is_gymnasium and not several and len(agents_in(envs[0])) > 1
         self._lists_waiting = getattr(self._envs[0], "lists_waiting", False)
-        self._turns = Waiting(len(envs), options.has_turns or self._lists_waiting)
-        super().__init__(replace(spec, could_be_several=could_be_several, has_turns=self._turns.has_turns), options)
+        self._turns = Waiting(options, self._lists_waiting)
+        super().__init__(self._turns.updated(replace(spec, could_be_several=could_be_several)), options)
         self._everyone = dict.fromkeys(self._envs[0].possible_agents)
         self._masks = [mask_method(env) if spec.layout.heads else None for env in self._envs]
         self._acting: list[list[Any]] = [[] for _ in self._envs]  # the environment's own agent keys
@@ -82,17 +82,9 @@ class Adapter(ForeignEnv):
                     self._observations[copy] = snapshot(self._observations[copy])
                 if self._keeps_infos:
                     self._infos[copy] = snapshot(self._infos[copy])
-        if self._turns.has_turns:
-            self._pay_withheld(timestep, copies)
-            if not self.spec.has_turns:
-                self.spec = replace(self.spec, has_turns=True)
+        self._turns.pay_withheld(timestep.rewards, copies, self.spec)
+        self.spec = self._turns.updated(self.spec)
         return timestep
-
-    def _pay_withheld(self, timestep: TimeStep, copies: np.ndarray) -> None:
-        """After all have stepped, since one copy may show turns on the step on which an earlier one ends."""
-        for row, copy in enumerate(copies.tolist()):
-            for agent, reward in self._turns.release(copy).items():
-                timestep.rewards[row, self.spec.index(agent)] += reward
 
     def _advance_one(self, timestep: TimeStep, row: int, copy: int, actions: list[Callable[[int], Any]]) -> None:
         spec = self.spec
@@ -118,10 +110,8 @@ class Adapter(ForeignEnv):
         left = env.waiting if self._lists_waiting else [agent for agent in there if agent not in staying]
         left = [agent for agent in left if not any(endings_of(agent, ended, cut_off))]
         self._waiting_agents[copy] = self._turns.among(copy, left, acted, self._acting[copy], observations, paid)
-        for agent in paid if self._turns.has_turns else there:  # with turns, pay can come before a first move
+        for agent in self._turns.payees(copy, paid, there):
             timestep.rewards[row, spec.index(agent)] = as_reward(paid.get(agent, 0.0), agent)
-        if not self._turns.has_turns:
-            self._turns.withhold(copy, paid, there)
         for agent, i in there.items():
             if agent not in staying and agent not in self._waiting_agents[copy]:
                 # With no last observation there is nothing to bootstrap from.
@@ -196,7 +186,7 @@ class Adapter(ForeignEnv):
         return stock_metrics(self._envs[copy])
 
 
-def _as_parallel(envs: Sequence[Any], several: bool, has_turns: bool) -> list[Any]:
+def _as_parallel(envs: Sequence[Any], several: bool, options: BatchOptions) -> list[Any]:
     if is_pymarl(envs[0]):
         return [PyMARLAgents(env) for env in envs]
     if isinstance(envs[0], gymnasium.Env):
@@ -209,7 +199,7 @@ def _as_parallel(envs: Sequence[Any], several: bool, has_turns: bool) -> list[An
     if str(getattr(envs[0], "metadata", {}).get("name")).startswith("pistonball"):
         for env in envs:  # with no render mode, its pictures never change
             env.unwrapped.render_mode = env.unwrapped.render_mode or "rgb_array"
-    return from_aec(envs, has_turns)
+    return from_aec(envs, options)
 
 
 def _reset(env: Any, seed: int) -> tuple[Mapping, Mapping]:

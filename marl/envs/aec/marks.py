@@ -16,6 +16,7 @@ from pettingzoo.utils.wrappers import OrderEnforcingWrapper
 
 from marl.envs.actions import mask_rows, to_native
 from marl.envs.aec.play import MARKED, Cycles, Turns, accumulated, has_finished, has_own_last
+from marl.envs.batched import BatchOptions
 from marl.envs.copying import are_equal
 from marl.envs.foreign import declared_spec, layers_of
 from marl.errors import say
@@ -25,8 +26,8 @@ _PARALLEL_LIBRARIES = ("mpe2.", "pettingzoo.atari.", "pettingzoo.butterfly.", "p
 _CYCLES_TRIED = 40
 
 
-def from_aec(envs: Sequence[Any], has_turns: bool) -> list[Any]:
-    """Each AECEnv as a ParallelEnv, and all in the same way. `has_turns` is what the run already knows."""
+def from_aec(envs: Sequence[Any], options: BatchOptions) -> list[Any]:
+    """Return each environment as a ParallelEnv. AECEnvs are all played alike: by turns, or a cycle at a time."""
     games = [_unconverted(env) for env in envs]
     first = games[0]
     if not isinstance(first, AECEnv):
@@ -37,7 +38,7 @@ def from_aec(envs: Sequence[Any], has_turns: bool) -> list[Any]:
     if not is_marked or isinstance(envs[0], turn_based_aec_to_parallel_wrapper):
         return [Turns(game) for game in games]
     trusted = _is_trusted(first)
-    if not trusted and (has_turns or _shows_turns(first)):
+    if not trusted and (options.has_turns or _shows_turns(first)):
         return [Turns(game) for game in games]
     return [Cycles(game, trusted) for game in games]
 
@@ -65,7 +66,7 @@ def _is_trusted(env: AECEnv) -> bool:
 
 
 def _shows_turns(env: AECEnv) -> bool:
-    with _fixed_global_dice():
+    with _fixed_global_seeds():
         evidence = _Rehearsal(env).evidence_of_turns()
     if evidence:
         say(f"{MARKED}, but {evidence}. So it is played by turns.")
@@ -73,7 +74,7 @@ def _shows_turns(env: AECEnv) -> bool:
 
 
 @contextlib.contextmanager
-def _fixed_global_dice() -> Iterator[None]:
+def _fixed_global_seeds() -> Iterator[None]:
     """Every process must come to the same answer, even for a game that ignores its seed."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()

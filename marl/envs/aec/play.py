@@ -213,18 +213,18 @@ class Cycles(_Play):
         env = self.aec_env
         for agent in to_move:
             if agent in env.agents and not has_finished(env, agent):
-                raise _has_turns(f"{mover} is to move again before {agent} has moved")
+                raise _wrongly_marked(f"{mover} is to move again before {agent} has moved")
 
     def _require_unchanged(self, mover: Any) -> None:
         shown = self._shown[mover]
         now = self.view_of(mover)
         if shown.mask is not None and not are_equal(shown.mask, now.mask):
-            raise _has_turns(f"the action mask of {mover} has changed within a cycle")
+            raise _wrongly_marked(f"the action mask of {mover} has changed within a cycle")
         if not are_equal(shown.observation, now.observation):
             _say_stale()
 
 
-def _has_turns(evidence: str) -> UsageError:
+def _wrongly_marked(evidence: str) -> UsageError:
     return UsageError(f"{MARKED}, but {evidence}. Remove that key, and it is played by turns.")
 
 
