@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 class Budget:
-    """Steps, minutes or both: whichever runs out first."""
+    """A run's limit in steps, in minutes or in both. It is spent when either runs out."""
 
     def __init__(self, steps: int | None, minutes: float | None) -> None:
         self._steps = steps
@@ -28,7 +28,7 @@ class Budget:
 
     @property
     def progress(self) -> float:
-        """From 0 to 1."""
+        """The share of the budget that is spent, from 0 to 1."""
         return self.progress_at(self.steps)
 
     def progress_at(self, steps: float) -> float:
@@ -36,7 +36,7 @@ class Budget:
         return min(1.0, max(by_steps, self.seconds / self._seconds if self._seconds else 0.0))
 
     def at_most(self, steps: int) -> int:
-        """`steps`, or as many as are left."""
+        """Return `steps`, or the steps that are left if those are fewer."""
         return steps if self._steps is None else min(steps, self._steps - self.steps)
 
 
@@ -59,7 +59,7 @@ class Interval:
 
 
 class Clock:
-    """Seconds spent on each task. A task inside another counts only as itself."""
+    """Adds up the seconds spent on each task. The time of a task inside another counts only for the inner one."""
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(("collect", "update", "evaluate", "save"), 0.0)

@@ -217,7 +217,7 @@ def run_preset(
     arguments: Sequence[str] | None,
     on_gpu: Mapping[str, Any] | None = None,
 ) -> int:
-    """`marl train`, with other defaults, and yet others where a GPU collects."""
+    """Run `marl train` with the defaults in `preset`, and with those in `on_gpu` too where a GPU collects."""
     parser = Parser(prog=f"python -m marl.experiments.{name}", description=about, add_help=False)
     parser.take_settings(preset, _EXAMPLES["preset"], _algorithms)
     return _exit_status(lambda: _train(preset, name, on_gpu, **vars(parser.parse_args(arguments))))

@@ -12,7 +12,7 @@ from marl.errors import say
 
 
 def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator. The compiled function lets other threads run."""
+    """Return a decorator that compiles a function with numba and caches it on disk. The result releases the GIL."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(nogil=True, **options)(function)
@@ -26,7 +26,7 @@ def cached(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def cached_text(name: str, make: Callable[[], str]) -> str:
-    """What `make` gives, kept with the compiled functions."""
+    """Return the text that `make` gives, cached under `name` in the folder of numba's cache."""
     if (folder := cached()(cached_text).stats.cache_path) is None:
         return make()
     path = Path(folder, f"{numba.__version__}-{name}")

@@ -25,7 +25,7 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 def say(note: str) -> None:
-    """Something that the user should know, and that stops nothing."""
+    """Print a note: something that the user should know, and that stops nothing."""
     print(f"note: {note}", file=sys.stderr, flush=True)
 
 
@@ -35,21 +35,21 @@ def require_extra(extra: str, what: str, *modules: str) -> None:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the known word nearest to `word`, with a leading space, or nothing."""
+    """Return a sentence that names the known word nearest to `word`, with a leading space, or "" if none is near."""
     by_lower_case = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
 def in_one_line(error: BaseException) -> str:
-    """An exception from someone else's code, and the place that raised it."""
+    """Describe an exception from someone else's code in one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
 
 
 class _Forgiving:
-    """Once its pipe has closed, the stream writes to nowhere."""
+    """A stream that discards what is written once its pipe has closed."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -76,7 +76,7 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def forgiving() -> Iterator[None]:
-    """For our prints and the environment's alike."""
+    """Keep a closed pipe on stdout or stderr from ending a run, whether we print or the environment does."""
     out, err = (
         each if each is None or type(each) is _Forgiving else _Forgiving(each) for each in (sys.stdout, sys.stderr)
     )
@@ -90,7 +90,10 @@ def forgiving() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reserved_stdout() -> Iterator[Any]:
-    """Yields the only way to stdout. All else goes to stderr: C code's prints too, and those made as Python exits."""
+    """Yield the only stream that reaches stdout, so that other people's prints stay out of our JSON.
+
+    Everything else goes to stderr, including what C code prints and what is printed as Python exits.
+    """
     reserved: Any = sys.stdout
     if getattr(reserved, "stream", reserved) is sys.__stdout__:
         reserved = _Forgiving(os.fdopen(os.dup(1), "w"))

@@ -79,7 +79,7 @@ class ActionLayout:
         return (values.reshape(len(values), -1).take(self._sources, 1) * self.scale + self.shift).astype(np.float32)
 
     def at_random(self, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Flat actions, uniform over what the masks of each copy and agent allow."""
+        """Draw flat actions, uniformly from what the masks of each copy and agent allow."""
         chances = rng.uniform(1, 2, masks.shape) * masks
         values = rng.uniform(-1, 1, (*masks.shape[:2], self.continuous))
         return self.to_flat(np.concatenate([values, chances.reshape(*masks.shape[:2], -1)], -1))
@@ -100,20 +100,20 @@ class ActionLayout:
         return library_of(values).concatenate([each.reshape(*each.shape[:-2], 1, -1) for each in results], -1)
 
     def of_each_head(self, function: Callable[[Array], Array], values: Array) -> Array:
-        """[..., head], from a function that reduces the last axis of [..., head, choice]."""
+        """Apply a function that reduces the last axis of [..., head, choice], and return [..., head]."""
         results = [function(block) for block in self._in_blocks(values)]
         return library_of(values).concatenate(results, -1) if self.is_packed else results[0]
 
     def for_each_choice(self, values: Array) -> Array:
-        """[..., head] in a shape that broadcasts against masks."""
+        """Reshape `values` [..., head] so that they broadcast against masks."""
         return values[..., None, self._head_of_choice] if self.is_packed else values[..., None]
 
     def each_head(self, masks: np.ndarray) -> Iterable[np.ndarray]:
-        """Views of one agent's masks, a head at a time."""
+        """Return a view of one agent's masks for each head."""
         return itertools.chain.from_iterable(self._in_blocks(masks))
 
     def padded(self, masks: np.ndarray) -> np.ndarray:
-        """[..., head, choice], which is how users see masks."""
+        """Return masks as [..., head, choice], which is how users see them."""
         if not self.is_packed:
             return masks
         padded = np.zeros((*masks.shape[:-2], self.heads * self.choices), bool)
@@ -126,7 +126,7 @@ class ActionLayout:
         return masks.reshape(*masks.shape[:-2], 1, -1)[..., self._places_when_padded]
 
     def _in_blocks(self, values: Array) -> Iterator[Array]:
-        """[..., *mask_shape] as parts of the shape [..., head, choice]."""
+        """Split [..., *mask_shape] into blocks [..., head, choice] of heads that have the same size."""
         if not self.is_packed:
             yield values
             return
@@ -179,21 +179,21 @@ def to_native(space: spaces.Space, flat: np.ndarray) -> Any:
 
 
 def each_native(space: spaces.Space, flat: np.ndarray) -> Callable[[int], Any]:
-    """`to_native` of a row, by its number. A Box of floats takes no longer for all rows than for one."""
+    """Return a function from a row's number to its native action. A Box of floats converts all its rows at once."""
     if isinstance(space, spaces.Box) and space.shape and not _is_rounded(space):
         return to_native(space, flat).__getitem__
     return lambda row: to_native(space, flat[row])
 
 
 def idle_action(space: spaces.Space, mask: Any = None) -> Any:
-    """As near to zero as the bounds allow, and the first of each choice that the mask does."""
+    """Return an action with each value as near to zero as allowed, and the first allowed of each choice."""
     firsts = (int(allowed.argmax()) for allowed in mask_rows(space, mask))
     entries = (entry for leaf in leaves(space) for entry in _entries(leaf))
     return to_native(space, np.array([low + next(firsts) if discrete else 0.0 for low, _, discrete in entries]))
 
 
 def choice_counts(space: spaces.Space) -> list[int]:
-    """Of each of its discrete entries."""
+    """Return the number of choices in each discrete entry of `space`."""
     return [int(high - low) + 1 for leaf in leaves(space) for low, high, discrete in _entries(leaf) if discrete]
 
 
@@ -240,7 +240,10 @@ def needs_an_argument(method: Callable[..., Any]) -> bool:
 
 
 def mask_method(env: Any) -> Callable[[list[Any]], Mapping] | None:
-    """`action_masks()` or `action_masks(agent)`, as a function from those who act to masks by agent."""
+    """Wrap `action_masks()` or `action_masks(agent)` as a function from the acting agents to their masks, by agent.
+
+    Returns None if the environment has no such method.
+    """
     method = getattr(getattr(env, "aec_env", env), "action_masks", None)
     everyone = env.possible_agents
     if not callable(method):

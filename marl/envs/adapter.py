@@ -147,7 +147,7 @@ class Adapter(ForeignEnv):
         infos: Mapping,
         out_of_time: bool = False,
     ) -> Mapping:
-        """Returns the infos, with the positions and the masks that the environment keeps elsewhere."""
+        """Fill one row of `seen` from a copy, and return the copy's infos with any positions and masks added."""
         env = self._envs[copy]
         acting = self._acting[copy]
         masks_of = self._masks[copy]
@@ -228,7 +228,7 @@ def _spec(env: Any, options: BatchOptions) -> EnvSpec:
 
 
 def _with(infos: Mapping, name: str, values: Mapping) -> Mapping:
-    """Each agent's value goes into its info, unless that has its own."""
+    """Return `infos` with each agent's value under `name`, unless that agent's info already has one."""
     infos = dict(infos)
     for agent, value in values.items():
         own = infos[agent] if isinstance(infos.get(agent), Mapping) else {}
@@ -237,7 +237,7 @@ def _with(infos: Mapping, name: str, values: Mapping) -> Mapping:
 
 
 def _with_positions(env: Any, infos: Mapping) -> Mapping:
-    """MPE and MAgent know where their agents are, but do not put that in `infos`."""
+    """Return `infos` with the positions that MPE and MAgent keep elsewhere."""
     env = getattr(env, "unwrapped", env)
     bodies = getattr(getattr(env, "world", None), "agents", None)
     if bodies and hasattr(getattr(bodies[0], "state", None), "p_pos"):

@@ -20,7 +20,7 @@ _CONTAINERS = (dict, list, deque, set, bytearray, UserDict, UserList, SimpleName
 
 
 def snapshot(value: Any, depth: int = 8) -> Any:
-    """A copy of the arrays and containers in an observation, a mask or an info, which may even hold itself."""
+    """Copy the arrays and containers in an observation, a mask or an info. `depth` stops at one that holds itself."""
     if type(value) in _ATOMS or not depth:
         return value
     if isinstance(value, np.ndarray):

@@ -21,7 +21,7 @@ NO_POSITIONS = (
 _CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 _RUNNING_STATISTICS = {"NormalizeObservation": "observations", "NormalizeReward": "rewards"}
-_MOST_ITEMS = 100  # that are looked at in a list or a dict, which may be a whole data set
+_MOST_ITEMS = 100  # to search for environments in a list or a dict, which may be a whole data set
 
 
 class ForeignEnv(BatchedEnv):
@@ -34,7 +34,7 @@ class ForeignEnv(BatchedEnv):
 
     @abstractmethod
     def _frame(self, copy: int) -> Any:
-        """As the environment gives it."""
+        """Return a copy's frame, in whatever form the environment gives it."""
 
     def render(self, copy: int = 0) -> np.ndarray | None:
         if not self._draws:
@@ -54,7 +54,7 @@ class ForeignEnv(BatchedEnv):
 
 
 def _as_picture(frame: Any) -> np.ndarray | None:
-    """Whatever render() gave, as [height, width, 3] of uint8, or None if that is no picture."""
+    """Convert whatever render() gave to [height, width, 3] of uint8. Returns None if it is not a picture."""
     pixels = _as_array(frame)
     if pixels.dtype.kind not in "biuf" or not pixels.size:
         return None
@@ -100,7 +100,7 @@ def _as_bytes(pixels: np.ndarray) -> np.ndarray:
 
 
 def declared_spec(env: Any, topology: str = "full") -> EnvSpec:
-    """From the names that PettingZoo gives these things."""
+    """Build a spec from the agents, spaces and metadata that `env` declares under PettingZoo's names."""
     if not all(callable(getattr(env, name, None)) for name in ("observation_space", "action_space")):
         raise UsageError(f"{type(env).__name__} needs the methods observation_space(agent) and action_space(agent).")
     metadata = getattr(env, "metadata", {})
@@ -127,7 +127,7 @@ def checked_infos(infos: Any, method: str) -> Mapping:
 
 
 def layers_of(env: Any) -> list[Any]:
-    """The environment, and every other that it wraps or holds."""
+    """Return the environment, and every other environment that it wraps or holds."""
     layers = [env]
     found = {id(env)}
     for layer in layers:

@@ -21,7 +21,10 @@ def is_held() -> bool:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """For as long as environments are open. After the last, the user can open a real window again."""
+    """Set SDL to draw offscreen while any environment is open.
+
+    After the last, the user can open a real window again.
+    """
     global _holders, _ours
     if not _holders:
         _ours = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
@@ -36,7 +39,7 @@ def held() -> Iterator[None]:
 
 
 def close_without_quitting(close: Callable[[], object]) -> None:
-    """Environments call pygame.quit() as they close, which would pull pygame from under all the others."""
+    """Call `close` with pygame.quit() disabled, since quitting would break the environments that are still open."""
     pygame = sys.modules.get("pygame")
     if pygame is None:
         close()
@@ -46,7 +49,7 @@ def close_without_quitting(close: Callable[[], object]) -> None:
 
 
 def advice_on(error: BaseException) -> str:
-    """What to do about a failure to draw, with a leading space, or nothing."""
+    """Return advice on a failure to draw, with a leading space, or "" if there is none."""
     story = "".join(traceback.format_exception(error)).lower()
     if "mujoco" in story and any(word in story for word in ("opengl", "glfw", "gladload", "egl", "osmesa")):
         return " With no display, MuJoCo needs MUJOCO_GL=egl (on a GPU) or MUJOCO_GL=osmesa (with libosmesa6)."

@@ -38,7 +38,7 @@ def agents_in(env: gymnasium.Env) -> dict[Any, tuple[spaces.Space, spaces.Space]
 
 
 def holds_several(env: gymnasium.Env, reading: str) -> bool:
-    """`reading` is a value of --env-agents."""
+    """Whether to read the environment as several agents. `reading` is a value of --env-agents."""
     agents = agents_in(env)
     if reading == "several" and not agents:
         raise UsageError(
@@ -55,7 +55,10 @@ def holds_several(env: gymnasium.Env, reading: str) -> bool:
 
 
 def _answers_for_several(env: gymnasium.Env) -> bool:
-    """Spaces cannot tell a team from one agent with several senses and limbs. A step's rewards and flags can."""
+    """Take one idle step, and return whether it gives several rewards or flags.
+
+    Spaces alone cannot tell a team from one agent with several senses and limbs.
+    """
     for agent, (_, done) in agents_in(env).items():
         describe(done, agent, is_action=True)  # which refuses a space that has no idle action
     team = JointAgents(env)
@@ -72,7 +75,7 @@ def _answers_for_several(env: gymnasium.Env) -> bool:
 
 
 def _lists_available_actions(env: gymnasium.Env) -> bool:
-    """As SMAClite does, for each unit of a team that gets one reward."""
+    """Whether it has `get_avail_actions()` for each unit of a team that gets one reward, as SMAClite does."""
     method = attribute_of(env, "get_avail_actions")
     moves = getattr(env, "action_space", None)
     has_units = isinstance(moves, spaces.Tuple) and all(isinstance(own, spaces.Discrete) for own in moves)
@@ -80,13 +83,13 @@ def _lists_available_actions(env: gymnasium.Env) -> bool:
 
 
 def _has_only_spaces_by_agent(env: gymnasium.Env) -> bool:
-    """As RLlib's environments may."""
+    """Whether it has `observation_spaces` and `action_spaces` but no `action_space`, as RLlib's environments may."""
     by_agent = all(isinstance(attribute_of(env, name), _KEYED) for name in ("observation_spaces", "action_spaces"))
     return by_agent and getattr(env, "action_space", None) is None
 
 
 def _declared(env: gymnasium.Env, keys: Any = None) -> list[Any]:
-    """The agents in the order in which the environment lists them, if it does, and if they are the `keys`."""
+    """Return the agents in the environment's own order, or [] if it lists none or they differ from `keys`."""
     names = attribute_of(env, "possible_agents") or attribute_of(env, "agents")
     names = list(names) if isinstance(names, list | tuple) else []
     return names if keys is None or sorted(map(repr, names)) == sorted(map(repr, keys.keys())) else []
@@ -120,7 +123,10 @@ class JointAgents(GymnasiumAgents):
         return self._see(observation), rewards, terminations, truncations, self._infos(info)
 
     def joined(self, actions: Mapping) -> Any:
-        """A member of the whole action space has a place for those who have left, too."""
+        """Join the agents' actions into one for the environment.
+
+        Agents that have left get idle ones, if it needs them.
+        """
         if self._keyed and self._asks_only_the_living:
             return dict(actions)
         asked = self._observed if self._keyed else self.possible_agents

@@ -1,4 +1,4 @@
-"""The three forms of an observation in a batch.
+"""The three forms of an observation in a batch, and which of its parts are pictures.
 
 typed  a leaf for each simple space inside it, with that space's shape and dtype; discrete values are int64
 flat   one leaf of floats, with discrete values one-hot: all that an MLP can tell apart, so it is made once, here
@@ -24,14 +24,20 @@ LEAST_FLOAT_SIDE = 16  # a smaller matrix of floats is more likely a table
 
 @dataclass(frozen=True)
 class Picture:
-    """It is kept as [height, width, channel], whatever its own axes are. All but those two count as channels."""
+    """A part of an observation that is a picture or a grid.
+
+    It is kept as [height, width, channel], whatever its own axes are. Every other axis counts as channels.
+    """
 
     own_shape: tuple[int, ...]
     axis: int  # of its height, which its width follows
 
     @classmethod
     def of(cls, leaf: spaces.Space, encoder: str) -> "Picture | None":
-        """`encoder` is auto, or cnn, which takes any array that has two axes."""
+        """Return `leaf` as a picture, or None if it is not one.
+
+        With the `encoder` cnn, any array of two axes or more is.
+        """
         if not encoder or not isinstance(leaf, spaces.Box | spaces.MultiBinary) or len(shape := leaf.shape) < 2:
             return None
         # Equal neighbours are a square's sides. Failing those, channels are the short axis.
@@ -108,7 +114,7 @@ class ObservationLayout:
             )
         self.dtypes = [[self.slots[part.slot].dtype for part in parts] for parts in self.parts]
         self.pictures = [] if self.typed else self.slots[1:]
-        self.remembered = len(self.slots) - len(self.pictures)  # leaves that a history holds; of pictures, codes
+        self.remembered = len(self.slots) - len(self.pictures)  # leaves that a history holds; it embeds pictures
         self.vector_size = 0 if self.typed else self.slots[0].shape[0]
         self.picture_size = sum(math.prod(slot.shape) for slot in self.pictures)
         self.nbytes = sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in self.slots)
@@ -118,7 +124,10 @@ class ObservationLayout:
         return tuple(np.zeros((*batch, *slot.shape), slot.dtype) for slot in self.slots)
 
     def write(self, batch: Sequence[np.ndarray], row: int | None, agent: int, observation: Any) -> None:
-        """With no `row`, the observation has one for every copy. Raises ValueError if it does not fit its space."""
+        """Write an agent's observation into one `row` of the batch or, if that is None, into every row.
+
+        Raises ValueError if the observation does not fit its space.
+        """
         if row is not None and type(observation) is np.ndarray and observation.shape == self.row_shapes[agent]:
             batch[0][row, agent, : len(observation)] = observation  # the usual case, at a fifth of the cost
             return
@@ -140,7 +149,7 @@ class ObservationLayout:
             batch[0][where, agent, : flat.shape[-1]] = flat
 
     def flat(self, batch: Sequence[np.ndarray]) -> np.ndarray:
-        """[row, agent, feature], from any form."""
+        """Convert a batch in any of the three forms to flat rows, [row, agent, feature]."""
         if not (self.typed or self.pictures):
             return batch[0]
         flat = np.zeros((*batch[0].shape[:2], self.size), self.flat_dtype)
@@ -153,13 +162,15 @@ class ObservationLayout:
                 elif self.typed:
                     values = _flat(leaf, values.reshape(len(values), math.prod(values.shape[1:])))
                 else:
-                    values = values[:, start : (start := start + flat_size(leaf))]
+                    end = start + flat_size(leaf)
+                    values = values[:, start:end]
+                    start = end
                 flat[:, agent, columns] = values
         return flat
 
 
 def _row_shape(space: spaces.Space) -> tuple[int, ...] | None:
-    """If its members are flat already."""
+    """Return the shape of a space whose members are flat already, or else None."""
     return space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
 
 
@@ -172,9 +183,8 @@ def _write_picture(into: np.ndarray, where: int | slice, agent: int, picture: Pi
     size = math.prod(picture.shape)
     sides = [[side for side in shape if side != 1] for shape in (value.shape, expected, (*copies, size))]
     if sides[0] not in sides[1:]:
-        raise (PictureMisfit if value.size == math.prod(expected) else ValueError)(
-            f"it has the shape {value.shape}, not {expected}"
-        )
+        kind = PictureMisfit if value.size == math.prod(expected) else ValueError
+        raise kind(f"it has the shape {value.shape}, not {expected}")
     try:
         into[where, agent] = picture.from_flat(_exactly(value.reshape(*copies, size), str(into.dtype)))
     except ValueError as error:
@@ -182,7 +192,7 @@ def _write_picture(into: np.ndarray, where: int | slice, agent: int, picture: Pi
 
 
 def flat_size(space: spaces.Space) -> int:
-    """As Gymnasium's `flatdim`, which sums in a MultiDiscrete's own dtype, however narrow."""
+    """Count the values in a flat row. Gymnasium's `flatdim` sums in a MultiDiscrete's own dtype, which can overflow."""
     sizes = ((choices_of(leaf), math.prod(leaf.shape or ())) for leaf in leaves(space))
     return sum(entries if choices is None else int(choices[1].sum()) for choices, entries in sizes)
 
@@ -198,13 +208,16 @@ def choices_of(leaf: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
 def _slots(
     space: spaces.Space, convolved: str, typed: bool
 ) -> Iterator[tuple[spaces.Space, Slot | None, Picture | None]]:
-    """What has no slot of its own goes into the flat row."""
+    """Yield each simple space with its slot and its picture. One whose slot is None goes into the flat row."""
     seen: Counter[tuple] = Counter()
     for leaf in leaves(space):
         picture = Picture.of(leaf, convolved)
         kind = (picture.shape if picture else leaf.shape or (), "int64" if choices_of(leaf) else str(leaf.dtype))
-        yield leaf, Slot(*kind, seen[kind]) if picture or typed else None, picture
-        seen[kind] += bool(picture or typed)
+        if picture or typed:
+            yield leaf, Slot(*kind, seen[kind]), picture
+            seen[kind] += 1
+        else:
+            yield leaf, None, None
 
 
 def _split(space: spaces.Space, value: Any) -> list[Any]:

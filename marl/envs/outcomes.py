@@ -17,14 +17,17 @@ def as_reward(value: Any, agent: Any, hint: str = "") -> float:
 
 
 def as_flag(value: Any, agent: Any) -> bool:
-    """A list that holds False is true to Python, so a flag is never taken at its truth value."""
+    """Read a flag as one bool. Its truth value will not do, since a list that holds False is true to Python."""
     if value is None or type(value) is bool:
         return value is True
     return bool(_one_number(value, f"The terminated or truncated flag of {agent}"))
 
 
 def endings_of(agent: Any, terminations: Mapping, truncations: Mapping) -> tuple[bool, bool]:
-    """Terminated and truncated. An agent's own flags come first: `__all__` often means ended either way."""
+    """Return an agent's (terminated, truncated).
+
+    Its own flags come first, since `__all__` often means either ending.
+    """
     own = as_flag(terminations.get(agent), agent), as_flag(truncations.get(agent), agent)
     if own[0] or own[1] or (EVERYONE not in terminations and EVERYONE not in truncations):
         return own
@@ -32,12 +35,12 @@ def endings_of(agent: Any, terminations: Mapping, truncations: Mapping) -> tuple
 
 
 def none_set(terminations: Mapping, truncations: Mapping) -> bool:
-    """Plainly so. Anything but False needs a closer look."""
+    """Whether every flag is exactly False. Any other value needs `endings_of` to read it."""
     return all(flags.get(key) is False for flags in (terminations, truncations) for key in flags)
 
 
 def is_newcomer(info: Any) -> bool:
-    """Its flags are those of the agent whose name it has taken."""
+    """Whether the agent has just taken over the name of one that left. The step's flags are then the old agent's."""
     return isinstance(info, Mapping) and bool(info.get("newcomer"))
 
 
@@ -52,7 +55,7 @@ def require_agents(keyed: Mapping, agents: Collection[Any], what: str, method: s
 
 
 def is_several(value: Any) -> bool:
-    """As opposed to one reward or flag for all."""
+    """Whether `value` holds a reward or a flag for each agent, and not one for all."""
     if isinstance(value, Mapping):
         return True
     if isinstance(value, list | tuple):
@@ -62,7 +65,10 @@ def is_several(value: Any) -> bool:
 
 @contextlib.contextmanager
 def not_exiting(method: str) -> Iterator[None]:
-    """An environment's sys.exit() would end a run without a word, and often with the status of success."""
+    """Turn an environment's sys.exit() into a RunError.
+
+    It would end a run silently, often with the status of success.
+    """
     try:
         yield
     except SystemExit as error:

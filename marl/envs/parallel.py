@@ -80,7 +80,10 @@ class SingleCopy(ParallelEnv):
         return observations, rewards, terminated, truncated, infos
 
     def _skip_empty_steps(self) -> bool:
-        """To PettingZoo, an episode with no agents is over. Returns whether this one is."""
+        """Step until an agent is present, since PettingZoo takes none to mean the end.
+
+        Returns whether the episode ended.
+        """
         while not self.agents:
             timestep = self.batch.advance(self.batch.everyone, self._no_actions())
             self._see(timestep.observation)

@@ -16,7 +16,7 @@ from marl.errors import UsageError
 
 
 def is_pymarl(env: Any) -> bool:
-    """One that also has a whole PettingZoo or Gymnasium interface is played through that."""
+    """Whether `env` has PyMARL's interface, and no whole PettingZoo or Gymnasium interface to be played through."""
     if isinstance(env, ParallelEnv | AECEnv):
         return False
     if isinstance(env, gymnasium.Env):
@@ -27,7 +27,10 @@ def is_pymarl(env: Any) -> bool:
 
 
 def unit_mask(available: Any, choices: int) -> np.ndarray:
-    """Masks are padded to the widest unit's. A dead unit may only take the no-op, and some games give it nothing."""
+    """Return one unit's mask, without the padding to the widest unit's.
+
+    A dead unit may only take the no-op, so that is allowed where a game allows nothing.
+    """
     mask = np.ravel(available) != 0
     if not mask[choices:].any():
         mask = mask[:choices]
@@ -37,7 +40,7 @@ def unit_mask(available: Any, choices: int) -> np.ndarray:
 
 
 class PyMARLAgents(ParallelEnv):
-    """All stay to the end of the episode, dead units too, so that each is paid all that the team goes on to earn."""
+    """Every unit stays to the end of the episode, even if dead, so that it is paid all that the team earns."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -94,7 +97,7 @@ class PyMARLAgents(ParallelEnv):
         return self.env.get_state()
 
     def render(self) -> Any:
-        """A bare render() would open a window."""
+        """Ask for a picture only where the game can return one, since a bare render() would open a window."""
         if "mode" in _parameters(getattr(self.env, "render", None)):
             return self.env.render(mode="rgb_array")
         return self.env.render() if getattr(self.env, "render_mode", None) == "rgb_array" else None
@@ -106,7 +109,7 @@ class PyMARLAgents(ParallelEnv):
         return observations
 
     def _ask(self, for_all: str, for_one: str) -> dict[str, Any] | None:
-        """PyMARL's base class has both methods, and a game may have written either."""
+        """Return values by agent from whichever of the two methods the game has written, or None if it has neither."""
         with contextlib.suppress(NotImplementedError):
             if hasattr(self.env, for_all) and (values := getattr(self.env, for_all)()) is not None:
                 return self._by_agent(values, f"{for_all}()")
@@ -123,7 +126,7 @@ class PyMARLAgents(ParallelEnv):
 
 
 def _action_spaces(facts: Mapping) -> list[spaces.Space]:
-    """A game with continuous actions lists its spaces, which may be those of the old Gym."""
+    """Return each agent's action space. A game with continuous actions lists its own, which may be the old Gym's."""
     listed = facts.get("action_spaces") or [None] * facts["n_agents"]
     return [
         spaces.Box(space.low, space.high, dtype=space.dtype)
@@ -134,7 +137,7 @@ def _action_spaces(facts: Mapping) -> list[spaces.Space]:
 
 
 def _outcome(result: Any) -> tuple[Any, bool, bool, Mapping]:
-    """The reward, terminated, truncated and the info."""
+    """Read what step() returned as (reward, terminated, truncated, info)."""
     if not (isinstance(result, tuple | list) and len(result) in (3, 5)):
         raise UsageError(
             "With get_env_info(), step() must return (reward, done, info), "

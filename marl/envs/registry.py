@@ -41,7 +41,7 @@ def make_batched(
     draw: bool = False,
     env_agents: str = "auto",
 ) -> BatchedEnv:
-    """`copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
+    """Make `copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
     reading = read_values({"env_agents": env_agents}, RUN_FIELDS)["env_agents"]
     copies = whole_number("copies", copies, 1, MOST_COPIES)
     batch = build(env, env_kwargs or {}, BatchOptions(copies, whole_number("seed", seed, 0), draw=draw, agents=reading))
@@ -51,7 +51,7 @@ def make_batched(
 
 
 def is_batched(env: Code) -> TypeGuard[str]:
-    """Such an environment is cheap to copy, and its episodes in progress can be saved."""
+    """Whether `env` names a built-in batched environment, which is cheap to copy and can save episodes in progress."""
     return isinstance(env, str) and env in BATCHED
 
 
@@ -72,8 +72,10 @@ def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> Batche
                 raise
             except (Exception, SystemExit) as error:
                 cause = error.__cause__ if isinstance(error.__cause__, ImportError) else None
-                problem = (in_one_line(error) if cause is None else f"{error} ({cause})") + headless.advice_on(error)
-                hint = " If only one can be open in a process, use --copies 1 --workers 1." * bool(crowded or envs)
+                problem = in_one_line(error) if cause is None else f"{error} ({cause})"
+                hint = headless.advice_on(error)
+                if crowded or envs:
+                    hint += " If only one can be open in a process, use --copies 1 --workers 1."
                 raise UsageError(f"Cannot make {references.describe(env)}: {problem}{hint}") from error
             opened.callback(_close, envs[-1])
         batch = VectorAdapter(envs[0], options) if isinstance(envs[0], VectorEnv) else Adapter(envs, options)
@@ -103,7 +105,7 @@ def _close(env: Any) -> None:
 
 
 def stock_of(env: Code, kwargs: Mapping[str, Any]) -> Environment:
-    """The environment that a simulated one stands in for, where that can be made. Any other stands for itself."""
+    """Return the stock environment that a simulated one stands in for, if that can be made, or else `env` itself."""
     if isinstance(env, str) and env in STOCK and not stock_is_missing(env):
         return STOCK[env], {name: value for name, value in kwargs.items() if name != "threads"}
     return env, kwargs

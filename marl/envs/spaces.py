@@ -19,7 +19,9 @@ def describe(space: spaces.Space, agent: str, *, is_action: bool = False, typed:
     """`space` as JSON data. An observation's Box keeps its bounds and its dtype only if `typed`."""
     if isinstance(space, spaces.Box):
         box: Description = {"type": "Box", "shape": list(space.shape)}
-        return box | (_action_bounds(space, agent) if is_action else _observation_bounds(space) if typed else {})
+        if is_action:
+            return box | _action_bounds(space, agent)
+        return box | _observation_bounds(space) if typed else box
     if is_action and isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and abs(space.start).max() > 2**23:
         raise UsageError(f"The actions of {agent} are numbered from too far out for float32. Start them near zero.")
     if isinstance(space, spaces.Discrete):
@@ -49,7 +51,10 @@ def _action_bounds(space: spaces.Box, agent: str) -> Description:
 
 
 def _observation_bounds(space: spaces.Box) -> Description:
-    """In a dtype that torch computes with. A bound that is the same everywhere, as a picture's is, is one number."""
+    """Describe a Box's bounds in a dtype that torch computes with.
+
+    A bound that is the same everywhere is one number.
+    """
     dtype = np.dtype(np.float32 if space.low.dtype.kind == "f" else _WIDER.get(str(space.dtype), space.dtype))
     highest = space.high.clip(max=2**63 - 1) if space.dtype == np.uint64 else space.high
     with np.errstate(over="ignore"):
@@ -59,12 +64,12 @@ def _observation_bounds(space: spaces.Box) -> Description:
 
 
 def is_narrow(spread: Any, size: Any) -> Any:
-    """Whether float32 has only a few levels for values of that size that move by so much."""
+    """Whether float32 has only a few levels for values of this `size` that move by this `spread`."""
     return spread < FEWEST_LEVELS * np.finfo(np.float32).eps * size
 
 
 def is_blurred_by_float32(space: spaces.Space) -> bool:
-    """Going by its bounds: those of a timestamp, say, are close together and far from zero."""
+    """Whether some bounds in `space` are too close together and too far from zero for float32, as a timestamp's are."""
     for leaf in leaves(space):
         if isinstance(leaf, spaces.Box) and not np.can_cast(leaf.low.dtype, np.float32):
             moves = (leaf.high > leaf.low) & (np.maximum(abs(leaf.low), abs(leaf.high)) < _NO_REAL_BOUND)

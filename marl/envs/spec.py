@@ -62,7 +62,7 @@ class EnvSpec:
 
     @classmethod
     def of(cls, pairs: Mapping[Any, tuple[spaces.Space, spaces.Space]], **rest: Any) -> "EnvSpec":
-        """From each agent's observation space and action space."""
+        """Build a spec from each agent's (observation space, action space)."""
         return cls(
             [str(agent) for agent in pairs],
             [describe(seen, agent) for agent, (seen, _) in pairs.items()],
@@ -73,7 +73,7 @@ class EnvSpec:
         )
 
     def read_by(self, encoder: str) -> "EnvSpec":
-        """With observations in the form that this --encoder takes: mlp, auto, cnn, or own for the user's."""
+        """Return the spec with observations as this --encoder takes them: mlp, auto, cnn, or own for the user's."""
         spec = self if encoder == "own" else replace(self, typed_observations=[])
         if encoder in ("auto", "cnn") and (mixed := replace(self, convolved=encoder)).observation_layout.pictures:
             spec = mixed
@@ -86,9 +86,8 @@ class EnvSpec:
         ):
             if size > limit:
                 agent = spec.agents[int(np.argmax(spec.observation_sizes))]
-                convolve = ", or convolve its pictures with --encoder auto" * (
-                    encoder == "mlp" and limit < MAX_OBSERVATION_SIZE
-                )
+                could_convolve = encoder == "mlp" and limit < MAX_OBSERVATION_SIZE
+                convolve = ", or convolve its pictures with --encoder auto" if could_convolve else ""
                 raise UsageError(
                     f"An observation of {agent} has {size:,} {what}, and the limit is {limit:,}. "
                     f"Shrink it in a wrapper{convolve}."
@@ -96,12 +95,12 @@ class EnvSpec:
         return spec
 
     def read_like(self, other: "EnvSpec") -> "EnvSpec":
-        """In the form in which a policy that trained on `other` takes observations and gives actions."""
+        """Return the spec with the precision and the packing of choices that a policy trained on `other` expects."""
         return replace(self, float64=other.float64, packs_choices=other.packs_choices)
 
     @property
     def encoder(self) -> str:
-        """As `read_by` takes it."""
+        """The argument of `read_by` that gives this spec's form of observations."""
         return self.convolved or ("own" if self.typed_observations else "mlp")
 
     @cached_property
@@ -133,11 +132,11 @@ class EnvSpec:
         return {agent: index for index, agent in enumerate(self.agents)}
 
     def difference_to_a_policy(self, other: "EnvSpec") -> str:
-        """Only critics read the state."""
+        """As `difference`, but ignoring the global state, which only critics read."""
         return replace(self, state_size=0).difference(replace(other, state_size=0))
 
     def difference(self, other: "EnvSpec") -> str:
-        """The first thing that keeps two environments from sharing a policy, or nothing."""
+        """Describe the first thing that keeps two environments from sharing a policy, or return "" if nothing does."""
         for name in (part.name for part in fields(self) if part.compare):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours == theirs:
@@ -188,7 +187,8 @@ class EnvSpec:
                 raise UsageError(f"The observation of {agent} does not fit its space: {problem}") from error
             if self.layout.heads:
                 can_act = self._read_mask(seen.masks[row, index], index, observations[agent], info)
-                stuck += [] if can_act or not seen.alive[row, index] or seen.waiting[row, index] else [agent]
+                if not can_act and seen.alive[row, index] and not seen.waiting[row, index]:
+                    stuck.append(agent)
             if self.position_size:
                 if isinstance(info, Mapping) and info.get("position") is not None:
                     self._read_position(seen.positions[row, index], agent, np.ravel(info["position"]))

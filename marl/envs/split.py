@@ -14,7 +14,7 @@ from marl.errors import UsageError
 
 
 def attribute_of(env: gymnasium.Env, name: str) -> Any:
-    """From under any wrappers, or None."""
+    """Return an attribute of the environment or of any of its wrappers, or None."""
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
@@ -49,7 +49,7 @@ class GymnasiumAgents(ParallelEnv):
         return result
 
     def action_masks(self) -> dict[Any, Any] | None:
-        """By agent, if the environment has sb3-contrib's method of this name."""
+        """Return masks by agent, if the environment has sb3-contrib's method of this name, or else None."""
         mask = self._masks() if callable(self._masks) else None
         return None if mask is None else self._share_mask(mask)
 
@@ -104,7 +104,7 @@ _IF_SEVERAL = " Several agents need a Tuple or a Dict of spaces, with a part for
 
 
 def _whole_endings(terminated: Any, truncated: Any) -> tuple[bool, bool]:
-    """Where there is a flag for each of its parts, a body goes on until every part has ended."""
+    """Return one (terminated, truncated) for a body. If each part has a flag, it goes on until every part has ended."""
     if type(terminated) is type(truncated) is bool:
         return terminated, truncated
 

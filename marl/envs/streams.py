@@ -26,7 +26,7 @@ class Streams:
         self.counters[copies] = scramble(seeds.astype(np.uint64) + GOLDEN)
 
     def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
-        """[copy, count] in [0, 1)."""
+        """Draw `count` numbers in [0, 1) for each of `copies`, as [copy, count]."""
         counters = self.counters[copies, None] + GOLDEN * np.arange(1, count + 1, dtype=np.uint64)
         self.counters[copies] = counters[:, -1]
         return (scramble(counters) >> np.uint64(11)).view(np.int64) * 2.0**-53

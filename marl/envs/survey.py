@@ -43,7 +43,7 @@ class Moment:
 
 
 def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
-    """Episode after episode, for as long as it is asked. Other play in between cannot change its random numbers."""
+    """Yield the steps of random play without end. Other play in between cannot change its random numbers."""
     rng = np.random.default_rng(seed)
     env.seed(seed)
     seen: Observation | None = None
@@ -57,13 +57,13 @@ def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
 
 
 def opened(environment: Environment, options: BatchOptions) -> BatchedEnv:
-    """One copy, which comes out the same each time even if its constructor throws global dice."""
+    """Make one copy, with the global generators seeded so that it comes out the same each time."""
     with seeded_globals(SEED):
         return build(*environment, replace(options, copies=1))
 
 
 def first_steps(env: BatchedEnv, seed: int = SEED, least: int = 1, beside: BatchedEnv | None = None) -> list[Moment]:
-    """Whole episodes until there are `least` steps, but no more than STEPS. Another instance may play `beside` it."""
+    """Play whole episodes until there are `least` steps, but at most STEPS. Another instance may step `beside` it."""
     others = None if beside is None else random_play(beside, OTHER_SEED)
     moments: list[Moment] = []
     for moment in random_play(env, seed):
@@ -107,10 +107,10 @@ def needs_float64(moments: list[Moment]) -> bool:
 
 @dataclass(frozen=True)
 class Habits:
-    moments: list[Moment]  # a new instance's first
+    moments: list[Moment]  # the first steps of a new instance
     has_turns: bool
     is_vectorised: bool  # one instance holds all the copies
-    repeats: bool  # a new instance plays those again
+    repeats: bool  # another new instance plays the same steps
     crowding: str  # what goes wrong with two instances in one process, if anything does
 
 
@@ -136,10 +136,10 @@ def survey(environment: Environment, options: BatchOptions, try_two: bool) -> Ha
             return replace(habits, repeats=True)
     except _Hung:
         return replace(habits, crowding="they hang")
-    except Exception as error:  # since one instance did not fail
+    except Exception as error:  # one instance alone worked, so the second is the cause
         return replace(habits, crowding=in_one_line(error.__cause__ or error))
 
-    # It may only have dice that nothing seeds. Those could repeat a few steps by chance, but hardly many, twice over.
+    # The cause may be an unseeded generator. That could repeat a few steps by chance, but hardly many, twice over.
     repeats = are_alike(moments, alone(FEW_STEPS))
     if repeats:
         longer = alone(STEPS)
@@ -148,12 +148,12 @@ def survey(environment: Environment, options: BatchOptions, try_two: bool) -> Ha
 
 
 class _Hung(BaseException):
-    """It is no Exception, which a loop that retries a connection would swallow."""
+    """Raised when time is up. It is not an Exception, which a loop that retries a connection would swallow."""
 
 
 @contextlib.contextmanager
 def _within(seconds: float) -> Iterator[None]:
-    """Only the main thread of a Unix process can be interrupted."""
+    """Raise _Hung after so many seconds. This works only in the main thread of a Unix process."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         yield
         return

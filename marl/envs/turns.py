@@ -81,11 +81,11 @@ class Waiting:
             return []
         handover = any(agent in acted for agent in left) and any(agent not in acted for agent in acting)
         for agent, handed_over in away.items():
-            if agent in acting:  # coming back is not enough, since it may be a new agent of the same name
-                shows_turns = handed_over and handover
-            else:
-                shows_turns = agent in seen or agent in paid
-            self.has_turns = self.has_turns or shows_turns
+            # Coming back is not enough by itself, since that may be a new agent of the same name.
+            takes_over_again = agent in acting and handed_over and handover
+            is_kept_in_play = agent not in acting and (agent in seen or agent in paid)
+            if takes_over_again or is_kept_in_play:
+                self.has_turns = True
         if self.has_turns:
             return left if acting else []
         self._away[copy] = {

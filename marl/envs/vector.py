@@ -28,15 +28,15 @@ class VectorEnv(ABC):
 
     @abstractmethod
     def setup(self, copies: int) -> None:
-        """Called once, before anything else."""
+        """Prepare this many copies. It is called once, before anything else."""
 
     @abstractmethod
     def observation_space(self, agent: Any) -> spaces.Space:
-        """Of one copy."""
+        """Return the agent's observation space in one copy."""
 
     @abstractmethod
     def action_space(self, agent: Any) -> spaces.Space:
-        """Of one copy."""
+        """Return the agent's action space in one copy."""
 
     @abstractmethod
     def reset(self, copies: np.ndarray, seeds: np.ndarray) -> tuple[Any, Mapping]:
@@ -44,14 +44,17 @@ class VectorEnv(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Any, Any]) -> tuple[Any, Any, Any, Any, Mapping]:
-        """Observations, rewards, terminations, truncations and infos. A copy that ends is reset before its next."""
+        """Step every copy, and return its observations, rewards, terminations, truncations and infos.
+
+        A copy whose episode ends is reset before its next step.
+        """
 
     def render(self, copy: int) -> np.ndarray | None:
-        """[height, width, 3]"""
+        """Return a picture of one copy, [height, width, 3], or None."""
         return None
 
     def state(self) -> Any:
-        """[copy, feature], for --use-state."""
+        """Return the global state, [copy, feature], for --use-state."""
         raise NotImplementedError(f"{type(self).__name__} has no state()")
 
     def close(self) -> None:  # noqa: B027
@@ -122,7 +125,7 @@ class VectorAdapter(ForeignEnv):
         return TimeStep(seen, rewards, terminated, truncated, self._over)[copies]
 
     def _idle_actions(self) -> np.ndarray:
-        """The middle of each range, and the first choice that is allowed."""
+        """Return flat actions with the middle of each range, and the first choice that is allowed."""
         layout = self.spec.layout
         shape = self._gone.shape
         choices = self._masks.reshape(*shape, layout.width - layout.continuous)
@@ -139,12 +142,12 @@ class VectorAdapter(ForeignEnv):
         return result[0], infos
 
     def _fetched(self, result: Any) -> Any:
-        """In numpy, but for observations that can stay on their GPU."""
+        """Convert a result to numpy, except for observations that can stay on their GPU."""
         stays = self.device is not None and isinstance(result, tuple)
         return result[:1] + _in_numpy(result[1:]) if stays else _in_numpy(result)
 
     def _presence(self, infos: Mapping) -> np.ndarray | None:
-        """[copy, agent], from an environment whose agents come as well as go."""
+        """Return who is present, [copy, agent], if the environment's infos say so, or else None."""
         return self._table(infos[PRESENT], f"infos[{PRESENT!r}]") != 0 if PRESENT in infos else None
 
     def _step(self, flat: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, Mapping]:
@@ -159,7 +162,7 @@ class VectorAdapter(ForeignEnv):
         return result[0], rewards, self._endings(*result[2:4]), checked_infos(result[4], "step()")
 
     def _endings(self, *flags: Any) -> np.ndarray:
-        """Terminated, truncated, and ended for all: each [copy, agent]. As in `endings_of`, own flags come first."""
+        """Return terminated, truncated, and ended for all, each [copy, agent]. An agent's own flags come first."""
         own, shared = np.zeros((2, 2, *self._gone.shape), bool)
         for index, (given, what) in enumerate(zip(flags, ("terminations", "truncations"), strict=True)):
             if isinstance(given, Mapping) and EVERYONE in given:
@@ -169,7 +172,10 @@ class VectorAdapter(ForeignEnv):
         return np.concatenate([np.where(own.any(0), own, shared), shared.any(0, keepdims=True)])
 
     def _table(self, values: Any, what: str) -> np.ndarray:
-        """[copy, agent], from that, from [copy] for all the agents, or from a dict of [copy]."""
+        """Convert `values` to [copy, agent].
+
+        They may be that already, [copy] for all agents, or a dict of [copy] by agent.
+        """
         table = np.zeros(self._gone.shape)
         if isinstance(values, Mapping):
             require_agents(values, self._agents, what)
@@ -182,7 +188,10 @@ class VectorAdapter(ForeignEnv):
         return table
 
     def _columns(self, values: Any, what: str, width: int, or_else: str = "") -> np.ndarray:
-        """[copy, width]. A list is refused: it could run over the copies or over the agents."""
+        """Convert an array to [copy, width].
+
+        A list is refused, since it could run over the copies or over the agents.
+        """
         if type(values) is bool and width == 1:
             return np.full((self.copies, 1), values)
         is_array = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
@@ -193,7 +202,7 @@ class VectorAdapter(ForeignEnv):
         raise UsageError(f"The {what} must be an array with the shape {shape}{or_else}, not {given}.")
 
     def _read(self, observations: Any, infos: Mapping, present: np.ndarray, asked: np.ndarray) -> Observation:
-        """Of every copy. Only those that are `present` [copy, agent] see anything."""
+        """Build the Observation of every copy. The rows of agents that are not `present` [copy, agent] are zero."""
         spec = self.spec
         seen = self.spec.blank(self.copies)
         seen.alive[:] = ~self._gone

@@ -67,7 +67,7 @@ class Vmas(VectorEnv):
 
 
 def _from_gym(space: Any) -> spaces.Space:
-    """VMAS still uses the spaces of Gym."""
+    """Convert one of the old Gym's spaces, which VMAS uses, to Gymnasium's."""
     match type(space).__name__:
         case "Box":
             return spaces.Box(space.low, space.high, dtype=space.dtype)

@@ -11,7 +11,7 @@ class WalkerMetrics(NamedTuple):
 
 
 def stock_metrics(env: Any) -> WalkerMetrics | None:
-    """None unless `env` is one of the stock walker environments, which keep these facts to themselves."""
+    """Read the metrics from inside a stock walker environment. Returns None for any other environment."""
     world = env
     for inside in ("unwrapped", "env", "unwrapped"):  # multiwalker and a split body each hold another environment
         world = getattr(world, inside, world)

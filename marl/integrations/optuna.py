@@ -17,7 +17,7 @@ UNPRUNED_EVALUATIONS = 2
 
 
 class Study:
-    """Trials go by name. Choices go to Optuna as JSON, since it takes only simple values."""
+    """An Optuna study whose trials go by name. Choices are passed as JSON, since Optuna takes only simple values."""
 
     def __init__(self, axes: Mapping[str, Sequence[Any] | Span], seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -32,14 +32,14 @@ class Study:
         self._reported: dict[str, int] = {}
 
     def ask(self, name: str, point: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The settings of a new trial. `point` replays one that was chosen earlier."""
+        """Start a trial and return its settings. `point` replays settings that were chosen earlier."""
         if point is not None:
             self._study.enqueue_trial({k: json.dumps(v) if k in self._choices else v for k, v in point.items()})
         self._trials[name] = trial = self._study.ask(self._space)
         return {key: json.loads(value) if key in self._choices else value for key, value in trial.params.items()}
 
     def report(self, name: str, scores: Sequence[float]) -> None:
-        """All of a trial's evaluations so far."""
+        """Tell Optuna the scores that it has not seen yet. `scores` are all of the trial's evaluations so far."""
         for number in range(self._reported.get(name, 0), len(scores)):
             self._trials[name].report(scores[number], number)
             self._reported[name] = number + 1
@@ -48,7 +48,12 @@ class Study:
         return self._trials[name].should_prune()
 
     def tell(self, name: str, score: float | None, pruned: bool) -> None:
-        state = TrialState.PRUNED if pruned else TrialState.FAIL if score is None else TrialState.COMPLETE
+        if pruned:
+            state = TrialState.PRUNED
+        elif score is None:
+            state = TrialState.FAIL
+        else:
+            state = TrialState.COMPLETE
         self._study.tell(self._trials[name], score, state)
 
 

@@ -47,14 +47,14 @@ def load(reference: str | Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def named_classes(package: str) -> dict[str, Any]:
-    """Every class in one of our packages that gives itself a `name`, so that a new one needs no row in a table."""
+    """Find every class in one of our packages that sets a `name`, so that a new one needs no row in a table."""
     files = pkgutil.iter_modules(importlib.import_module(package).__path__)
     found = [each for file in files for each in vars(importlib.import_module(f"{package}.{file.name}")).values()]
     return {name: kind for kind in found if isinstance(kind, type) and isinstance(name := vars(kind).get("name"), str)}
 
 
 def is_code(thing: object) -> bool:
-    """As opposed to a registered id, which Gymnasium lets follow the module that registers it."""
+    """Whether `thing` is code or names some. Gymnasium's `module:Name-v0` has a colon too, but is a registered id."""
     if isinstance(thing, str):
         return ":" in thing and not re.fullmatch(r"[\w.]+:[\w/.-]+-v\d+", thing)
     return callable(thing)

@@ -57,7 +57,7 @@ def _named(values: Mapping[str, Any], within: tuple[int, ...]) -> list[str]:
 
 
 def _text(value: Any, within: tuple[int, ...]) -> str:
-    """`within` has the ids of what holds the value, which may also be held by it."""
+    """Describe a value. `within` has the ids of the containers around it, so that a cycle ends."""
     if isinstance(value, np.generic):
         return repr(value.item())
     if value is None or isinstance(value, int | float | str | bytes | enum.Enum):
@@ -85,7 +85,7 @@ def _listed(brackets: str, parts: list[str]) -> str:
 
 
 def _array_text(value: Any, within: tuple[int, ...]) -> str:
-    """Its own repr would round the values, and leave most of them out."""
+    """Describe an array by its values, or by their digest. Its own repr would round them, and leave most out."""
     array = np.asarray(value.numpy(force=True) if hasattr(type(value), "detach") else value)
     if array.size <= 8 or array.dtype.hasobject:
         return _text(array.tolist(), within)

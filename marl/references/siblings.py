@@ -27,7 +27,7 @@ _names_in: dict[Path, set[str]] = {}  # what can be imported from each folder
 
 
 def make_importable(folder: Path) -> None:
-    """As when a file in it is run, except that installed and standard modules come first."""
+    """Let the modules in `folder` be imported, as when a file there is run, but after installed and standard ones."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     _names_in[folder] = _importable_names(folder)
@@ -36,7 +36,7 @@ def make_importable(folder: Path) -> None:
 
 
 def clashes_of(folder: Path) -> list[str]:
-    """Its modules and packages whose plain names lead to another of the user's."""
+    """Return the folder's modules and packages whose plain names lead to another of the user's files."""
     return sorted(name for name in _names_in.get(folder, ()) if _clashes(folder, name))
 
 
@@ -54,7 +54,7 @@ def _home(file: str, package: str) -> Path | None:
 
 
 def _importable_names(folder: Path) -> set[str]:
-    """Any folder may be a package. None is opened here, since it may hold a million files of data."""
+    """List what could be imported from `folder`. Subfolders all count, unopened, since one may hold a million files."""
     names = (entry.name if entry.is_dir() else inspect.getmodulename(entry.name) or "" for entry in folder.iterdir())
     return {name for name in names if name.isidentifier() and not name.startswith("__") and name != "marl"}
 
@@ -72,7 +72,7 @@ def _clashes(folder: Path, name: str) -> bool:
 
 @functools.cache
 def _is_anothers(folder: Path, name: str, place: str, has_source: bool) -> bool:
-    """`place` is the file or the package that the plain name leads to."""
+    """Whether `place`, where the plain `name` leads, is the user's own and hides the module in `folder`."""
     home = Path(place).parent.resolve()
     if home == folder or _is_installed(name, home):
         return False

@@ -47,7 +47,7 @@ def snapshots(folder: Path) -> dict[int, Path]:
 
 
 def run_and_checkpoint(text: str) -> tuple[Path, str | None] | None:
-    """Of RUN or RUN:CHECKPOINT, if that folder is there."""
+    """Split RUN or RUN:CHECKPOINT into a folder and a name. Returns None if there is no such folder."""
     run, _, name = text.rpartition(":")
     if Path(text).expanduser().is_dir():
         return Path(text).expanduser(), None
@@ -55,7 +55,7 @@ def run_and_checkpoint(text: str) -> tuple[Path, str | None] | None:
 
 
 def most_crowded(steps: Sequence[int]) -> int:
-    """The one whose loss leaves the smallest gap. It is never the first or the last."""
+    """Return the step whose removal leaves the smallest gap. It is never the first or the last."""
     return min(zip(steps, steps[1:], steps[2:], strict=False), key=lambda three: three[2] - three[0])[1]
 
 
@@ -65,8 +65,12 @@ def remove(path: Path) -> None:
 
 
 def save(folder: Path, name: str, facts: dict[str, Any], state: dict[str, Any]) -> None:
-    """`facts` is JSON data, which is also written beside the file, for people."""
-    for key in _spoiled({part: state[part] for part in ("policy", "learner") if part in state}):
+    """Write a checkpoint, and its replay if it has one.
+
+    `facts` is JSON data, which is also written beside it for people.
+    """
+    weights: dict[str, Any] = {part: state[part] for part in ("policy", "learner") if part in state}
+    if key := next(_not_finite(weights), None):
         raise RunError(f"{key} holds a NaN or an infinity, so it was not saved.")
     facts = {"format_version": FORMAT_VERSION, **facts}
     replay = state.get("experience")
@@ -77,18 +81,22 @@ def save(folder: Path, name: str, facts: dict[str, Any], state: dict[str, Any]) 
     with replacing(path_of(folder, name)) as file:
         tensorfile.write(file, facts, state)
     write_text(path_of(folder, name).with_suffix(".json"), json.dumps(facts, indent=1))
-    for path in _replays(folder) if replay else []:
-        if path.stem != name:
-            path.unlink()
+    if replay:
+        for path in _replays(folder):
+            if path.stem != name:
+                path.unlink()
 
 
 def _replays(folder: Path) -> list[Path]:
-    """The oldest first. There are two only if the run was killed as it saved."""
+    """List the run's replays, oldest first. There are two only if it was killed as it saved."""
     return sorted((folder / "replay").glob(f"step_*{_SUFFIX}"))
 
 
 def _replay_for(checkpoint: Path, cursors: np.ndarray) -> dict[str, Any]:
-    """Its own replay, or else a later one with where to wind that back to. Nothing, if none is whole."""
+    """Load the checkpoint's replay, or else a later one with the cursors to wind back to.
+
+    Returns {} if none is whole.
+    """
     for path in _replays(checkpoint.parent.parent):
         if path.name >= checkpoint.name:
             try:
@@ -100,10 +108,11 @@ def _replay_for(checkpoint: Path, cursors: np.ndarray) -> dict[str, Any]:
     return {}
 
 
-def _spoiled(tree: dict[str, Any]) -> Iterator[str]:
+def _not_finite(tree: dict[str, Any]) -> Iterator[str]:
+    """Yield the path of each tensor that holds a NaN or an infinity."""
     for name, part in tree.items():
         if isinstance(part, dict):
-            yield from (f"{name}/{key}" for key in _spoiled(part))
+            yield from (f"{name}/{key}" for key in _not_finite(part))
         elif isinstance(part, torch.Tensor) and not part.isfinite().all():
             yield name
 
@@ -116,8 +125,11 @@ def load_named(
     Where several would do, one that is damaged is passed to `on_damage`, and the next is used.
     """
     paths = [] if name == "latest" else [path_of(folder, name or "best")]
-    paths += list(snapshots(folder).values())[:1] * (name == "first")
-    paths = [path for path in paths + newest_first(folder) * (name in (None, "latest")) if path.is_file()]
+    if name == "first":
+        paths += list(snapshots(folder).values())[:1]
+    if name in (None, "latest"):
+        paths += newest_first(folder)
+    paths = [path for path in paths if path.is_file()]
     if not paths:
         known = [path.stem for path in (folder / "checkpoints").glob(f"*{_SUFFIX}")]
         if known and name not in (None, "latest"):
@@ -140,7 +152,10 @@ def load_named(
 
 
 def _require_no_code(saved: dict[str, Any]) -> None:
-    """A run saves its topology as data. Every other field that can name code is only compared with the caller's."""
+    """Refuse a checkpoint whose topology names code.
+
+    Other fields that can name code are only compared, never loaded.
+    """
     for topology in (saved["policy"].get("topology"), saved["env"].get("topology")):
         if not (topology is None or is_plain_topology(topology)):
             raise UsageError(f"{saved['path']} names code for its topology, {topology!r}. A checkpoint runs no code.")

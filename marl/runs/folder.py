@@ -62,9 +62,12 @@ def create(out: str | None, name: str, config_text: str, config_name: str = "con
 
 
 def clear(folder: Path) -> None:
-    """Take away all that a run writes, and nothing else."""
+    """Delete everything that a run writes, and nothing else."""
     for path in (folder / name for name in CONTENTS):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -92,7 +95,7 @@ def existing(run: str | os.PathLike) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk."""
+    """Yield a file to write, which takes the place of `path` only once it is whole and on disk."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `marl report` may run beside a run
     try:

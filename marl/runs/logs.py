@@ -16,7 +16,7 @@ from marl.runs.wording import in_words
 
 TABLES = ("metrics", "episodes", "evaluations")
 BINS = 30
-# How JSON of another shape than we wrote fails to be read.
+# The errors that come from reading JSON whose shape is not the one that we wrote.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _say_once = functools.cache(say)
 
@@ -26,7 +26,7 @@ def read_rows(folder: Path, table: str) -> list[dict[str, Any]]:
 
 
 def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row and its length in bytes. One that is damaged, or that a crash left half written, is empty."""
+    """Yield each row with its length in bytes. A row that is damaged, or that a crash left half written, is {}."""
     if path.is_file():
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -37,9 +37,10 @@ def _row_in(line: bytes, path: Path, number: int) -> dict[str, Any]:
     try:
         row = json.loads(line)
         if path.stem == "evaluations":
-            _ = in_words(row), +row["endings"]["terminated"]  # which between them read every part of it
+            # Using every part of the row raises if one is missing or has the wrong type.
+            _ = in_words(row), +row["endings"]["terminated"]
         if path.stem == "metrics":
-            _ = [value + 0.0 for value in row.values()]
+            _ = [value + 0.0 for value in row.values()]  # raises unless all are numbers
         if type(row["step"]) is int and math.isfinite(row["step"] + row.get("seconds", 0)):
             return row
     except MALFORMED:
@@ -57,7 +58,7 @@ class Board(Protocol):
 
 
 class Logs:
-    """Whatever was logged after `step` is dropped: a resumed run is about to take those steps again."""
+    """A run's open logs. Opening them drops all that came after `step`, since a resumed run takes those steps again."""
 
     def __init__(self, folder: Path, step: int, mirrors: Sequence[Board] = ()) -> None:
         self._files = {}
@@ -90,7 +91,10 @@ class Logs:
 
 
 class _TensorBoard:
-    """tensorboardX's records, written at once: its SummaryWriter queues them, and a crash would lose the queue."""
+    """Writes each of tensorboardX's records at once.
+
+    Its SummaryWriter queues them, and a crash would lose the queue.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog

@@ -21,7 +21,7 @@ TOO_FEW = "too few seeds to tell"
 
 
 def mean_interval(values: np.ndarray) -> list[float] | None:
-    """Student's 95% interval. One value has none."""
+    """Return Student's 95% interval for the mean, or None for a single value."""
     from scipy.special import stdtrit
 
     if len(values) < 2:
@@ -39,7 +39,10 @@ class Comparison(Enum):
 
 
 def compare_paired(returns: np.ndarray, baseline: np.ndarray) -> Comparison:
-    """Of the same episodes, as far as both go, by Student's one-sided test at 95%. One episode is taken at its word."""
+    """Compare the returns of the same episodes by Student's one-sided test at 95%.
+
+    Only the episodes that both have count. With a single one, any difference counts.
+    """
     from scipy.special import stdtrit
 
     count = min(len(returns), len(baseline))
@@ -56,7 +59,7 @@ def compare_paired(returns: np.ndarray, baseline: np.ndarray) -> Comparison:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Too few seeds give it no interval."""
+    """A value with its interval, which is None if there are too few seeds."""
 
     value: float
     low: float | None = None
@@ -65,7 +68,7 @@ class Estimate:
 
 
 def _median_rank(count: int) -> tuple[int, float]:
-    """How far from each end of so many sorted values the median's interval ends, counting from 1; and its coverage."""
+    """For the median of `count` sorted values, return its interval's rank from each end (from 1) and its coverage."""
     from scipy.special import bdtr
 
     coverages = 1 - 2 * bdtr(np.arange(count), count, 0.5)
@@ -100,7 +103,9 @@ def verdict(gain: Estimate, seeds: int, baseline_seeds: int) -> str:
     least_p = 2 / math.comb(seeds + baseline_seeds, seeds)  # of any exact test: the groups do not overlap
     if gain.low is None or gain.high is None or least_p > 1 - LEVEL:
         return TOO_FEW
-    return "higher" if gain.low > 0 else "lower" if gain.high < 0 else "no clear difference"
+    if gain.low > 0:
+        return "higher"
+    return "lower" if gain.high < 0 else "no clear difference"
 
 
 def _between(ordered: np.ndarray, rank: int, coverage: float) -> Estimate:

@@ -11,7 +11,7 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
         low, high = report["interval"]
         mean += f" (95% interval {low:.4g} to {high:.4g}; deviation {report['std_return']:.4g})"
     rows = {
-        "environment": f"{report['env']}, {report['episodes']} episode{'s' * (report['episodes'] != 1)}",
+        "environment": f"{report['env']}, {report['episodes']} {'episode' if report['episodes'] == 1 else 'episodes'}",
         **{f"team {team}": _with_interval(report, team) for team in report.get("returns_by_team", {})},
         "mean return": mean,
         "best, worst": f"{report['best_return']:.4g}, {report['worst_return']:.4g}",
@@ -30,16 +30,17 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
 
 def _with_interval(report: Mapping[str, Any], team: str) -> str:
     ends = " to ".join(f"{end:.4g}" for end in report["intervals_by_team"][team] or [])
-    return f"{report['returns_by_team'][team]:.4g} per agent" + f" (95% interval {ends})" * bool(ends)
+    mean = f"{report['returns_by_team'][team]:.4g} per agent"
+    return f"{mean} (95% interval {ends})" if ends else mean
 
 
 def score_of(report: Mapping[str, Any]) -> float:
-    """What a run is judged by. Against fixed opponents, that is the return of those who learn."""
+    """Return the score that a run is judged by. Against fixed opponents, it is the return of the agents that learn."""
     return report.get("score", report["mean_return"])
 
 
 def scores_of(evaluations: Iterable[Mapping[str, Any]]) -> list[float]:
-    """Of each evaluation in a log: the mean over its environments."""
+    """Return the score of each evaluation in a log, as the mean over its environments."""
     by_step: dict[int, list[float]] = {}
     for row in evaluations:
         by_step.setdefault(row["step"], []).append(score_of(row))

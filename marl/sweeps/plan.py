@@ -58,7 +58,7 @@ class Plan:
         return toml_of(vars(self.options) | {"settings": with_exact_arguments(self.settings)})
 
     def essence(self) -> tuple:
-        """What decides the results, as opposed to how they are reached."""
+        """Return the parts of the plan that decide its results, without those that only say where and how it runs."""
         settings = {name: value for name, value in self.settings.items() if name not in MAY_CHANGE}
         return self.axes, self.options.seeds or SEEDS, self.size, settings
 
@@ -70,20 +70,22 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return self.options.trials or TRIALS if self.options.search else self._grid_size
+        if self.options.search:
+            return self.options.trials or TRIALS
+        return self._grid_size
 
     @property
     def _grid_size(self) -> int:
         return math.prod(map(len, self.axes.values())) * (self.options.seeds or SEEDS)
 
     def config(self, point: Mapping[str, Any], **how: Any) -> Config:
-        """Of one run. A cluster is for the sweep, not for each run's workers."""
+        """Build the config of the run at `point`. A cluster is for the sweep, not for each run's workers."""
         given = self.settings | {**point, "cluster": None}
         defaults = defaults_of(self.version, given.get("algo", Config.algo), self.has_sampled_runs)
         return build_config(given, defaults, **how)
 
     def grid(self) -> Iterator[dict[str, Any]]:
-        """Seed by seed, so that a sweep cut short is still balanced."""
+        """Yield each run's settings seed by seed, so that a sweep that is cut short is still balanced."""
         first = self.settings.get("seed", 0)
         axes = self.axes
         for seed, *values in itertools.product(range(first, first + (self.options.seeds or SEEDS)), *axes.values()):

@@ -83,7 +83,10 @@ class Scheduler:
     def _look_at(self, each: _Running) -> None:
         if each.job.poll() is not None:
             self._running.remove(each)
-            self._settle(each.trial, "done" if each.trial.is_finished else "pruned" if each.pruned else "failed")
+            if each.trial.is_finished:
+                self._settle(each.trial, "done")
+            else:
+                self._settle(each.trial, "pruned" if each.pruned else "failed")
         elif not each.pruned and self._source.should_prune(each.trial):
             each.pruned = True
             each.job.stop()
@@ -95,6 +98,6 @@ class Scheduler:
 
 
 def cores_used(config: Config) -> int:
-    """Workers and the learner take turns, unless they overlap."""
+    """Count the cores that a run keeps busy. Its workers and its learner take turns, unless they overlap."""
     overlaps = algorithm_of(config).overlaps(config)
     return config.workers + config.threads if overlaps else max(config.workers, config.threads)

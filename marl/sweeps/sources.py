@@ -33,12 +33,12 @@ class Source(Protocol):
     trials: list[Trial]
 
     def __iter__(self) -> Iterator[Trial]:
-        """Those still to run. Each is chosen only when it is asked for."""
+        """Yield the trials that are still to run. Each is chosen only when it is asked for."""
 
     def should_prune(self, trial: Trial) -> bool: ...
 
     def settle(self, trial: Trial) -> None:
-        """Its state is final."""
+        """Take note that the trial's state is final."""
 
 
 class Grid:

@@ -14,8 +14,10 @@ from marl.training.console import Console, in_columns
 from marl.viz.report.comparison import grouped, standings, table_of
 from marl.viz.report.record import Record
 
-TABLES = CSV, JSON = "comparison.csv", "comparison.json"
-_PASSING = ("note: Interrupted", "note: Compiling")  # no longer true once a run is over
+CSV = "comparison.csv"
+JSON = "comparison.json"
+TABLES = (CSV, JSON)
+_PASSING = ("note: Interrupted", "note: Compiling")  # notes that are stale once a run is over
 
 
 def opening(plan: Plan, trials: list[Trial], folder: Path) -> dict[str, str]:
@@ -39,11 +41,12 @@ def announce(trial: Trial, source: Source, plan: Plan, console: Console) -> None
         return
     outcome = f"{Record.read(trial.folder).score:.4g}" if trial.state == "done" else trial.state
     settled = sum(each.state != "waiting" for each in source.trials)
-    console.line(f"{settled}/{plan.size}  {trial.folder.name}  {outcome}  {_flags(trial) * bool(plan.options.search)}")
+    flags = _flags(trial) if plan.options.search else ""
+    console.line(f"{settled}/{plan.size}  {trial.folder.name}  {outcome}  {flags}")
 
 
 def finished(plan: Plan, trials: list[Trial]) -> list[Trial]:
-    """In the grid's order, whichever seeds failed, since gains are over the first group."""
+    """Return the finished trials, grouped in the grid's order, since gains are measured over the first group."""
     points = [] if plan.options.search else list(plan.samples())
     groups = [trials[first :: len(points)] for first in range(len(points))] or [trials]
     done = [[trial for trial in group if trial.state == "done"] for group in groups]
@@ -55,7 +58,8 @@ def finished(plan: Plan, trials: list[Trial]) -> list[Trial]:
 def conclude(plan: Plan, done: list[Trial], folder: Path) -> str:
     """Writes the table, and returns what to print."""
     records = [Record.read(trial.folder) for trial in done]
-    table = table_of(ranked := standings(grouped(records)))
+    ranked = standings(grouped(records))
+    table = table_of(ranked)
     data = [each.data() | {"by_seed": each.by_seed} for each in ranked]
     write_text(folder / CSV, table.csv())
     write_text(folder / JSON, json.dumps({"format_version": FORMAT_VERSION, "rows": data}, indent=1))

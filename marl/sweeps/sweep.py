@@ -24,7 +24,7 @@ from marl.viz.report import write_report
 
 
 def start(given: Mapping[str, Any]) -> None:
-    """The same call with the same --out carries on."""
+    """Start a sweep. If --out already holds the same sweep, that one carries on."""
     plan = Plan.of(given)
     out = plan.settings.get("out")
     plan = replace(plan, settings={k: v for k, v in plan.settings.items() if k != "out"})
@@ -44,15 +44,15 @@ def start(given: Mapping[str, Any]) -> None:
 
 
 def resume(folder: Path, changes: Mapping[str, Any]) -> None:
-    for name in sorted(changes.keys() - MAY_CHANGE):
-        raise UsageError(f"A resumed sweep cannot change {flag(name)}.")
+    if fixed := changes.keys() - MAY_CHANGE:
+        raise UsageError(f"A resumed sweep cannot change {flag(min(fixed))}.")
     plan = Plan.read(folder, changes)
     console = Console(plan.settings.get("quiet", False))
     _carry_out(plan, _checked(plan, console), folder, console)
 
 
 def finished_runs(folder: Path) -> list[Path]:
-    """As its report has them."""
+    """Return the folders of a sweep's finished runs, in the order of its report."""
     plan = Plan.read(folder, {})
     trials = saved_trials(folder) if plan.options.search else Grid(plan, folder).trials
     if not (done := summary.finished(plan, trials)):
@@ -61,7 +61,7 @@ def finished_runs(folder: Path) -> list[Path]:
 
 
 def _require_unused(out: str) -> None:
-    """A sweep takes the folders in its own for its runs, and clears those that cannot be resumed."""
+    """Refuse a folder with subfolders, since a sweep takes those for its runs and clears any that cannot be resumed."""
     run_folder.require_unused(out)
     for path in sorted(Path(out).expanduser().glob("[!.]*")):
         if path.is_dir() or path.name in (TRIALS_FILE, *summary.TABLES):
@@ -69,7 +69,7 @@ def _require_unused(out: str) -> None:
 
 
 def _checked(plan: Plan, console: Console) -> list[Config]:
-    """A mistake should cost a second, not a place in the queue."""
+    """Rehearse the sweep's configs and return them, so that a mistake shows before any run has started."""
     on_cluster = plan.settings.get("cluster") is not None
     if on_cluster:
         require_extra("ray", "--cluster", "ray")
@@ -103,7 +103,7 @@ def _checked(plan: Plan, console: Console) -> list[Config]:
 
 
 def _for_any_machine(config: Config) -> Config:
-    """A cluster's nodes may have a GPU, and more memory, where this machine does not."""
+    """Return a config that can be rehearsed here, though the cluster's nodes may have a GPU and more memory."""
     smaller = {"replay_size": min(config.algo_flags["replay_size"], 10_000)}
     return replace(config, device="cpu", algo_flags={**config.algo_flags, **smaller})
 

@@ -6,23 +6,32 @@ They take arrays or tensors.
 from marl.batches import Array, library_of
 from marl.tasks.walker.constants import LOAD_LENGTH_PER_WALKER, WALKER_SPACING
 
-# Entries of an observation, and how many a walker has alone and under a load.
+# Indices into an observation.
 SPEED = 2
 HIPS = [4, 9]
 KNEES = [6, 11]
 LOAD_AHEAD = 28
+
+# The sizes of an observation.
 ALONE = 24
 UNDER_A_LOAD = 31
+
 LEEWAY = 0.2  # in load lengths
 
 
 def good_form(observations: Array) -> Array:
-    """[copy, walker]: for running fast, in place under the load, and upright. Nothing at any other width."""
+    """Return a bonus [copy, walker] for running fast, upright and in place under the load.
+
+    It is zero for observations that are not a walker's.
+    """
     return _form(observations, for_speed=0.7, for_upright=1.0, for_splits=0.0)
 
 
 def running_form(observations: Array) -> Array:
-    """The presets'. It also charges a slow walker for spreading its legs, or it would shuffle along in the splits."""
+    """Return the presets' bonus.
+
+    It is like `good_form`, but charges a slow walker for shuffling along in the splits.
+    """
     return _form(observations, for_speed=1.0, for_upright=0.5, for_splits=-1.0)
 
 
@@ -39,7 +48,10 @@ def _form(observations: Array, for_speed: float, for_upright: float, for_splits:
 
 
 def _in_place(observations: Array) -> Array | float:
-    """From 0 to 1. Speed alone would pay a walker to run out from under the load."""
+    """Score from 0 to 1 how near each walker is to its place.
+
+    Speed alone would pay it to run out from under the load.
+    """
     _, walkers, size = observations.shape
     if size == ALONE:
         return 1.0
@@ -49,7 +61,7 @@ def _in_place(observations: Array) -> Array | float:
 
 
 def _upright(observations: Array) -> Array:
-    """Up to 0.9, for no knee folded and no thigh raised. Without it, walkers learn to scoot along in a crouch."""
+    """Score up to 0.9 for no knee folded and no thigh raised. Without it, walkers learn to scoot along in a crouch."""
     xp = library_of(observations)
     hips, knees = ([observations[..., i] for i in pair] for pair in (HIPS, KNEES))
     straightness = ((xp.minimum(*knees) + 0.6) / 0.8).clip(0, 1)

@@ -53,8 +53,8 @@ class Hunt(BatchedEnv):
         seen = spaces.Box(0, hunters, (self._views.shape[1] * (cells + 3),), np.float32)
         spec = EnvSpec.of(
             {f"hunter_{index}": (seen, spaces.Discrete(len(MOVES))) for index in range(hunters)},
-            position_size=2 * options.positions,
-            state_size=2 * (hunters + 1) * options.state,
+            position_size=2 if options.positions else 0,
+            state_size=2 * (hunters + 1) if options.state else 0,
             fps=4,
         )
         super().__init__(spec, options)

@@ -46,7 +46,7 @@ LEVELS = {
 
 
 def routes_of(level: Level) -> list[list[list[int]]]:
-    """By entry, the cells of each route."""
+    """Return the cells of each route, grouped by the entry where it starts."""
     lanes = (level.columns, level.rows)  # lanes[axis] run along that axis
     last = level.size - 1
 
@@ -71,7 +71,8 @@ def routes_of(level: Level) -> list[list[list[int]]]:
 
 
 def _moved(cell: tuple[int, int], axis: int, way: int) -> tuple[int, int]:
-    return cell[0] + way * (axis == 0), cell[1] + way * (axis == 1)
+    row, column = cell
+    return (row + way, column) if axis == 0 else (row, column + way)
 
 
 class Junction(BatchedEnv):
@@ -107,8 +108,8 @@ class Junction(BatchedEnv):
         seen = spaces.Box(0, cars, (2 + self._views.shape[1] * self._looks.shape[1],), np.float32)
         spec = EnvSpec.of(
             {f"car_{index}": (seen, spaces.Discrete(2)) for index in range(cars)},
-            position_size=2 * options.positions,
-            state_size=len(self._road) * options.state,
+            position_size=2 if options.positions else 0,
+            state_size=len(self._road) if options.state else 0,
             fps=4,
         )
         super().__init__(spec, options)
@@ -154,7 +155,10 @@ class Junction(BatchedEnv):
         return TimeStep(seen, rewards, left, stayed & over[:, None], over)
 
     def _with_new_cars(self, route: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """`draws` have three for each entry: whether a car comes, its slot, and its route."""
+        """Return `route` with the cars that arrive.
+
+        Each entry has three `draws`: whether one comes, its slot and its route.
+        """
         per_entry = len(self._routes) // self._entries
         comes = draws[:, 0::3] < self._rate
         ways = as_type(draws[:, 2::3] * per_entry, "int64")

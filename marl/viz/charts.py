@@ -54,7 +54,7 @@ class Chart:
     labels: tuple[str, str] | None = None
 
     def svg(self) -> str:
-        """What goes inside an <svg> whose viewBox is the size in points."""
+        """Return the contents of an <svg> whose viewBox is the chart's size in points."""
         width, height = self.size
         text = io.StringIO()
         with self._drawn(layout=None if self.labels else "constrained") as figure, warnings.catch_warnings():
@@ -106,7 +106,7 @@ def colour(index: int) -> str:
 
 
 def wrapped(text: str, width: int) -> str:
-    """A long text loses its middle, since settings and paths often differ only at their ends."""
+    """Wrap text to `width`. A long text loses its middle, since settings and paths often differ only at their ends."""
     return textwrap.fill(text if len(text) <= 3 * width else f"{text[:width]}...{text[3 - 2 * width :]}", width)
 
 
@@ -118,7 +118,7 @@ def short(value: float, position: Any = None) -> str:
 
 
 def curves(name: str, title: str, series: Sequence[Series], size: tuple[float, float] = SMALL) -> list[Chart]:
-    """Against steps. It is a list, which is empty until there is a line to draw."""
+    """Chart `series` against steps. Returns a list of that one chart, or [] until there is a line to draw."""
     drawn = {index: each for index, each in enumerate(series) if len(each.xs)}
 
     def draw(figure: Figure) -> None:
@@ -165,7 +165,7 @@ def dots(name: str, title: str, unit: str, rows: Mapping[int, tuple[str, np.ndar
 
 
 def shares(name: str, title: str, parts: Mapping[str, float]) -> Chart:
-    """One bar, split in proportion."""
+    """Chart `parts` as one bar, split in proportion."""
 
     def draw(figure: Figure) -> None:
         axes = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])

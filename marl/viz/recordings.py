@@ -44,7 +44,10 @@ class Reel:
 
 
 class Clip(Reel):
-    """Each frame is a one-frame GIF. The last is the episode's last, which may come less than a stride later."""
+    """A reel whose frames are one-frame GIFs.
+
+    It ends on the episode's last step, even if that is less than a stride on.
+    """
 
     def __init__(self, fps: float) -> None:
         super().__init__(fps)
@@ -54,7 +57,7 @@ class Clip(Reel):
 
     @property
     def trouble(self) -> str:
-        """Why there is nothing to show, if there is not."""
+        """Why there are no frames to show, or "" if there are some."""
         if self.problem:
             return f"render() raised {self.problem}"
         return "" if self.frames else 'the environment draws no picture with render_mode="rgb_array".'
@@ -68,7 +71,7 @@ class Clip(Reel):
 
     @property
     def lacks_ending(self) -> bool:
-        """The latest step fell between strides, or was thinned away."""
+        """Whether the latest step has no frame, because it fell between strides or was thinned away."""
         return (len(self.frames) - 1) * self.stride < self.length - 1
 
     def end_on(self, frame: np.ndarray | None, strip: Callable[[int], Image.Image] | None = None) -> None:
@@ -129,7 +132,7 @@ def list_gifs(folder: Path) -> list[GifName]:
 
 
 def write_gif(path: Path, clip: Clip) -> Path:
-    """It joins one-frame GIFs: imageio's own animation writer holds every frame, uncompressed, until it closes."""
+    """Write a clip by joining its one-frame GIFs. imageio's animation writer would hold every frame uncompressed."""
     # GIFs count in hundredths of a second. Rounding the clock, not each delay, keeps the total true.
     delays = np.diff(np.rint(100 * clip.seconds())).clip(2, 0xFFFF).astype(int)
     with replacing(path) as file:

@@ -16,13 +16,15 @@ Trace: TypeAlias = Mapping[str, Mapping[str, list]]
 
 HEIGHT = 132
 OVERSAMPLING = 2
-# Heights of the legend, of the panels' edges, of the end of the messages, of the names, and of the arrows' ends.
+
+# In pixels from the top of the strip.
 LEGEND = 18
-TOP = 36
-BOTTOM = 84
-MESSAGES = 96
+TOP = 36  # of the panels
+BOTTOM = 84  # of the panels
+MESSAGES = 96  # where the messages end
 NAME = 105
-WIRES = 114
+WIRES = 114  # where the arrows end
+
 LEAST_PANEL = 46
 WIDEST_PANEL = 150
 MARGIN = 6
@@ -97,7 +99,10 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def draw_strip(width: int, spec: EnvSpec, trace: Trace, title: str, remark: str, links: int = 0) -> Image.Image:
-    """`trace` is a step's, and may be empty. A team with many agents, or many possible `links`, gets columns."""
+    """Draw the strip for one step's `trace`, which may be empty.
+
+    Each agent gets a panel, or only a column if there are many agents or many possible `links`.
+    """
     pen = _Pen(width)
     has_room = len(spec.agents) * LEAST_PANEL <= width - MARGIN and links <= MOST_WIRES
     if has_room:
@@ -137,7 +142,7 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
 
 
 def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
-    """A column for each agent. Returns a remark if some do not fit."""
+    """Draw a column for each agent. Returns a remark if some do not fit, or else ""."""
     start = MARGIN + max(_lettering(name).width for name in ROWS) + 3
     room = pen.width - start - MARGIN
     shown = spec.agents[:room]
@@ -165,11 +170,11 @@ def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
         for low, high, colour in ((0, heard, HEARD), (heard, heard + lost, LOST)):
             if high > low:
                 pen.box(left, WIRES - 3 - high, right, WIRES - 3 - low, colour)
-    return f"{len(shown)} of {len(spec.agents)} agents" * (len(shown) < len(spec.agents))
+    return f"{len(shown)} of {len(spec.agents)} agents" if len(shown) < len(spec.agents) else ""
 
 
 def _centred(proposals: list, spec: EnvSpec, seat: int) -> np.ndarray:
-    """[round + 1, entry], with chances spanning -1 to 1 too."""
+    """Return proposals as [round + 1, entry], with probabilities scaled to span -1 to 1 like the other entries."""
     values = np.array(proposals)
     continuous = spec.layout.in_use[seat].sum()
     values[:, continuous:] = 2 * values[:, continuous:] - 1
@@ -177,7 +182,7 @@ def _centred(proposals: list, spec: EnvSpec, seat: int) -> np.ndarray:
 
 
 def _messages(own: Mapping[str, list]) -> np.ndarray:
-    """[round, value], and NaN where nothing was sent."""
+    """Return an agent's messages as [round, value], with NaN where it sent nothing."""
     return np.where(np.array(own["sent"], bool)[:, None], np.array(own["messages"], ndmin=2), np.nan)
 
 
@@ -195,7 +200,7 @@ def _draw_legend(pen: _Pen, keys: Mapping[str, list[str]]) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _labels(agents: tuple[str, ...], room: float) -> Sequence[str]:
-    """The fullest that fit and tell the agents apart. If none do, they are numbers, which may need more room."""
+    """Return the fullest labels that fit and tell the agents apart. Failing that, return numbers, which may not fit."""
     for labels in _shortenings(agents):
         if len(set(labels)) == len(agents) and all(_room_for(label) <= room for label in labels):
             return labels
@@ -208,7 +213,10 @@ def _room_for(label: str) -> float:
 
 
 def _shortenings(agents: tuple[str, ...]) -> Iterator[Sequence[str]]:
-    """From the best to the worst. A number is never cut, since a part of one would name another agent."""
+    """Yield ways to label the agents, best first.
+
+    A number is never cut, since a part of one would name another agent.
+    """
     yield agents
     if (numbers := _numbers_of(agents)) is not None:
         yield numbers
@@ -221,7 +229,7 @@ def _shortenings(agents: tuple[str, ...]) -> Iterator[Sequence[str]]:
 
 
 def _numbers_of(agents: tuple[str, ...]) -> list[str] | None:
-    """Those that end their names, if each has one of its own."""
+    """Return the numbers that end the agents' names, or None unless each has one of its own."""
     numbers = [_stem_and_number(agent)[1] for agent in agents]
     return numbers if all(numbers) and len(set(numbers)) == len(agents) else None
 
@@ -232,7 +240,7 @@ def _stem_and_number(agent: str) -> tuple[str, str]:
 
 
 def _draw_label(pen: _Pen, seat: int, label: str, x: float, y: float, present: bool) -> None:
-    """On its agent's own colour, which is the one that the built-in tasks draw it in."""
+    """Draw a label on its agent's colour, which is the one that the built-in tasks draw it in."""
     half = _font().getlength(label) / 2
     if present:
         pen.box(x - half - 1.5, y - 6, x + half + 1.5, y + 6, colour_of(seat))
@@ -241,7 +249,7 @@ def _draw_label(pen: _Pen, seat: int, label: str, x: float, y: float, present: b
 
 def _draw_proposals(pen: _Pen, proposals: np.ndarray, middle: float, reach: float) -> None:
     """[round + 1, entry]: a line for each entry, from the first proposal on the left to the commitment."""
-    xs = middle + reach * np.linspace(-1, 1, len(proposals)) * (len(proposals) > 1)
+    xs = middle + reach * np.linspace(-1, 1, len(proposals)) if len(proposals) > 1 else np.array([middle])
     level = (TOP + BOTTOM) / 2
     pen.line([middle - reach, middle + reach], [level, level], GRID, 1)
     for x in xs:

@@ -15,7 +15,7 @@ _TITLE = "From a recent batch. A lone channel is darker where it is higher."
 
 
 def sample_views(spec: EnvSpec, seen: Observation) -> dict[str, dict[str, np.ndarray]]:
-    """By agent and by title, tiles from the step of a batch at which each agent sees most."""
+    """Return tiles by agent and by title, from the step of a batch at which each agent's picture varies most."""
     layout = spec.observation_layout
     views = {}
     seeing = [seat for seat in np.flatnonzero(seen.alive.any(0)) if any(part.picture for part in layout.parts[seat])]
@@ -26,7 +26,7 @@ def sample_views(spec: EnvSpec, seen: Observation) -> dict[str, dict[str, np.nda
         row = rows[seen.leaves[slots[0]][rows, seat].std((1, 2)).sum(1).argmax()]
         for number, slot in enumerate(slots, 1):
             picture = seen.leaves[slot][row, seat].copy()
-            name = f"picture {number} " * (len(slots) > 1)
+            name = f"picture {number} " if len(slots) > 1 else ""
             if picture.shape[-1] == 3 and picture.dtype == np.uint8 and picture.max() > 31:  # not small codes
                 tiles[f"{name}in colour"] = picture
             else:

@@ -41,31 +41,31 @@ class Ledger:
         self._accounts[agent].since_move = 0.0
 
     def leaves(self, agent: Any) -> None:
-        """A later agent of its name starts afresh."""
+        """Close the agent's account, so that a later agent of the same name starts afresh."""
         self._accounts.pop(agent, None)
         self._gone.add(agent)
 
     def book(self, rewards: Mapping) -> None:
-        """Call with `rewards` after each move."""
+        """Record the environment's `rewards`. Call it after each move."""
         for agent, reward in rewards.items():
             if amount := as_reward(reward, agent):
                 self.fills_rewards = True
                 self._pay(agent, amount)
 
     def settle(self, agent: Any, reward: Any) -> None:
-        """Call with what `last()` returns to the selected agent."""
+        """Correct the selected agent's account to the `reward` that `last()` returns to it."""
         reported = as_reward(reward, agent)
         self._gone.discard(agent)
         self._accounts[agent].is_told |= reported != 0
         self._correct(agent, reported)
 
     def settle_early(self, agent: Any, reward: Any) -> None:
-        """Call with what `last()` would return if the agent were selected now."""
+        """Correct an agent's account to the `reward` that `last()` would return if it were selected now."""
         if agent not in self._gone:
             self._correct(agent, as_reward(reward, agent))
 
     def take(self) -> dict[Any, float]:
-        """What has been paid since the last call."""
+        """Return what each agent has been paid since the last call."""
         due = self._due
         self._due = {}
         return due

@@ -44,7 +44,11 @@ def from_aec(envs: Sequence[Any], options: BatchOptions) -> list[Any]:
 
 
 def _unconverted(env: Any) -> Any:
-    """PettingZoo's conversions keep the game's own arrays, and read only `rewards`. One asks all to act on a turn."""
+    """Return the game inside one of PettingZoo's conversions, or else `env` itself.
+
+    Those conversions do not copy the game's arrays, and read only `rewards`. One also asks every agent to act on each
+    turn.
+    """
     if type(env) is aec_to_parallel_wrapper or isinstance(env, turn_based_aec_to_parallel_wrapper):
         return env.aec_env
     if isinstance(env, OrderEnforcingWrapper) and isinstance(env.env, parallel_to_aec_wrapper):
@@ -53,7 +57,7 @@ def _unconverted(env: Any) -> Any:
 
 
 def _replace_inner_conversions(env: Any) -> None:
-    """The wrappers around one need a ParallelEnv, so that game cannot be played by turns."""
+    """Swap PettingZoo's conversions inside `env` for `Cycles`, since the wrappers around them need a ParallelEnv."""
     for layer in layers_of(env):
         for name, held in list(getattr(layer, "__dict__", {}).items()):
             if type(held) is aec_to_parallel_wrapper:
@@ -75,7 +79,7 @@ def _shows_turns(env: AECEnv) -> bool:
 
 @contextlib.contextmanager
 def _fixed_global_seeds() -> Iterator[None]:
-    """Every process must come to the same answer, even for a game that ignores its seed."""
+    """Seed the global generators for a while, so that every process finds the same, even if a game ignores its seed."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()
     np.random.seed(0)
@@ -88,7 +92,7 @@ def _fixed_global_seeds() -> Iterator[None]:
 
 
 class _Rehearsal:
-    """A few cycles of legal random moves, which are the same every time."""
+    """Looks for evidence of turns by playing a few cycles of legal random moves, which are the same every time."""
 
     def __init__(self, env: AECEnv) -> None:
         self._env = env

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 class View(NamedTuple):
-    """All that an agent chooses its action by."""
+    """Everything that an agent chooses its action from."""
 
     observation: Any
     mask: Any
@@ -35,7 +35,7 @@ def has_finished(env: AECEnv, agent: Any) -> bool:
 
 
 def has_own_last(env: AECEnv) -> bool:
-    """Then `_cumulative_rewards` need not hold what `last()` returns."""
+    """Whether the environment overrides `last()`, so that `_cumulative_rewards` need not hold what it returns."""
     return type(env).last not in (AECEnv.last, parallel_to_aec_wrapper.last)
 
 
@@ -89,7 +89,7 @@ class _Play(ParallelEnv):
         self._pass_on(outcome)
 
     def _pass_on(self, outcome: Outcome) -> None:
-        """To the next mover. Those who have finished take, on the way, the empty step that removes them."""
+        """Go on to the next agent that can move. Finished agents on the way take the empty step that removes them."""
         env = self.aec_env
         while env.agents:
             agent = env.agent_selection
@@ -102,7 +102,7 @@ class _Play(ParallelEnv):
             self._ledger.leaves(agent)
 
     def _settle_early(self, agents: Iterable[Any]) -> None:
-        """Without waiting until they are selected."""
+        """Settle these agents' rewards now, without waiting until they are selected."""
         if not self._has_own_last:
             owed = accumulated(self.aec_env)
             for agent in agents:
@@ -137,7 +137,7 @@ class _Play(ParallelEnv):
 
 
 class Turns(_Play):
-    """Its `agents` is the one to move. All the others are `waiting`, and are observed."""
+    """One step is one move. `agents` holds only the mover. All the others are in `waiting`, and are observed too."""
 
     lists_waiting = True
 

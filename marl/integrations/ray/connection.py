@@ -21,7 +21,7 @@ _HOMES = ("HOME", "USERPROFILE")  # Windows reads the second
 
 @contextlib.contextmanager
 def connected(address: str, least_cpus: int) -> Iterator[None]:
-    """A program that has called `ray.init` itself keeps that connection."""
+    """Stay connected to the cluster at `address`. A program that has called `ray.init` itself keeps that connection."""
     import ray
 
     if ray.is_initialized():
@@ -70,7 +70,7 @@ def _start_local(cpus: int, stack: contextlib.ExitStack) -> None:
 
 
 def _where_the_token_is() -> dict[str, str]:
-    """Ray looks in the home folder, so both homes must be led to one token. It is made where Ray would make it."""
+    """Return the variable that leads both home folders to one token, which is made where Ray would make it."""
     if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         return {}
     path = Path.home() / ".ray" / "auth_token"

@@ -27,7 +27,7 @@ Changes = dict[str, tuple[int, bytes] | None]
 
 
 class RayJob:
-    """If its node is lost, the run resumes on another from the last checkpoint that came home."""
+    """A run on the cluster. If its node is lost, it resumes on another from the last checkpoint that was sent home."""
 
     _task: Any
 
@@ -119,14 +119,14 @@ class Watcher:
         self._sent: dict[str, int] = {}  # bytes of each log; after a resumed run has cut them, they only grow
 
     def skip(self) -> None:
-        """The copy already has what is here now."""
+        """Take the folder's present files as already copied."""
         self.changes()
         self._sent.clear()
 
     def changes(self) -> Changes:
-        """In the order to write them: logs, then the checkpoints that they lead up to, then the result.
+        """Return what has changed, in the order to write it: logs, then checkpoints, then the result.
 
-        They are read in the opposite order, so that nothing is ever ahead of what it rests on.
+        The files are read in the opposite order, so that a checkpoint is never ahead of the logs.
         """
         paths = [path for path in self._folder.rglob("*") if path.name[0] != "." and not path.is_symlink()]
         paths.sort(key=lambda path: (path.name != "result.json", path.parent.name != "checkpoints"))

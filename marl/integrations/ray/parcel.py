@@ -22,7 +22,7 @@ class Parcel:
 
     @classmethod
     def of(cls, configs: Iterable[Config]) -> "Parcel":
-        """The files that settings name, and every module loaded so far that is not from an installed package."""
+        """Pack the files that settings name, and every module loaded so far that is not from an installed package."""
         files: dict[str, bytes] = {}
         named = sorted({reference for config in configs for reference in _code_in(config)})
         for reference in named:
@@ -54,7 +54,7 @@ def _code_in(config: Config) -> Iterator[str]:
 
 
 def _beside(where: str) -> dict[str, bytes]:
-    """A file's siblings must stay beside it if any of their plain names leads to another folder's."""
+    """Return the modules to ship beside a file, which it needs if any of their names also leads to another folder's."""
     path = Path(where).resolve()
     folder = path.parent
     clashes = set(siblings.clashes_of(folder)) - {path.stem}

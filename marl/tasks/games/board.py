@@ -23,7 +23,10 @@ def level_of(levels: Mapping[str, Level], difficulty: object) -> Level:
 
 
 def views(size: int, vision: int) -> np.ndarray:
-    """[cell, visible cell], row by row. Cells are numbered row by row too, and all that is outside is one more."""
+    """Return the cells that can be seen from each cell, as [cell, visible cell].
+
+    Cells are numbered row by row, and everything outside the grid has the number `size**2`.
+    """
     reach = np.arange(-vision, vision + 1)
     rows, columns = np.divmod(np.arange(size**2), size)
     rows, columns = rows[:, None, None] + reach[:, None], columns[:, None, None] + reach
@@ -32,7 +35,7 @@ def views(size: int, vision: int) -> np.ndarray:
 
 
 def counted(cells: Array, present: Array, total: int) -> Array:
-    """[copy, cell]: how many of `cells` [copy, agent] are each of the `total`."""
+    """Count the agents that are `present` in each of `total` cells, as [copy, cell]. `cells` is [copy, agent]."""
     if not isinstance(cells, np.ndarray):
         return cells.new_zeros(len(cells), total).scatter_add_(1, cells, as_type(present, "int64"))
     keys = cells + total * np.arange(len(cells))[:, None]
@@ -40,7 +43,7 @@ def counted(cells: Array, present: Array, total: int) -> Array:
 
 
 class Board:
-    """Draws in units of a cell, as (row, column) of its middle."""
+    """A picture of a grid. Its methods take lengths in cells, and places as (row, column)."""
 
     def __init__(self, size: int, title: str, ground: str) -> None:
         self._cell = OVERSAMPLING * SIDE / size
@@ -54,7 +57,7 @@ class Board:
         self._pen.rounded_rectangle(self._points([middle - reach, middle + reach]), rounding * self._cell, colour)
 
     def ring(self, middle: np.ndarray, radius: float, colour: str, width: float = 0) -> None:
-        """With no `width`, a disc."""
+        """Draw a ring or, with no `width`, a disc."""
         corners = self._points([middle - radius, middle + radius])
         self._pen.ellipse(corners, None if width else colour, colour, round(width * self._cell))
 
@@ -73,7 +76,7 @@ class Board:
 
 
 def spread(cells: np.ndarray) -> np.ndarray:
-    """[agent, 2]: offsets that keep apart those who share a cell."""
+    """Return offsets, [agent, 2], that keep agents who share a cell apart in a picture."""
     same = cells[:, None] == cells
     angles = 2 * np.pi * np.tril(same, -1).sum(1) / same.sum(1) + np.pi / 4
     return 0.27 * (same.sum(1, keepdims=True) > 1) * np.stack([np.sin(angles), np.cos(angles)], -1)

@@ -31,10 +31,10 @@ class Game(BatchedEnv):
     def __init__(
         self, options: BatchOptions, agents: int, action: spaces.Space, length: int, topology: str = "full"
     ) -> None:
-        seen = spaces.Box(-np.inf, np.inf, (1 + bool(self.roles),), np.float32)
+        seen = spaces.Box(-np.inf, np.inf, (2 if self.roles else 1,), np.float32)
         spec = EnvSpec.of(
             dict.fromkeys(self.roles or (f"agent_{index}" for index in range(agents)), (seen, action)),
-            position_size=int(options.positions),
+            position_size=1 if options.positions else 0,
             state_size=agents if options.state else 0,
             topology=topology,
             fps=2,
@@ -50,15 +50,15 @@ class Game(BatchedEnv):
 
     @abstractmethod
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
-        """The secrets for the coming step: [copy, agent]."""
+        """Return the secrets for the coming step, [copy, agent]."""
 
     @abstractmethod
     def observe(self, secrets: np.ndarray) -> np.ndarray:
-        """[copy, agent]"""
+        """Return the number that each agent sees, [copy, agent]."""
 
     @abstractmethod
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """[copy, agent]"""
+        """Return the rewards, [copy, agent]."""
 
     @abstractmethod
     def draw_agent(

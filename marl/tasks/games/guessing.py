@@ -22,7 +22,7 @@ class _Guessing(Game):
 
     @abstractmethod
     def target(self, secrets: np.ndarray) -> np.ndarray:
-        """[..., agent] -> [..., 1]"""
+        """Return the number to be said, [..., 1], from the secrets, [..., agent]."""
 
     def deal(self, copies: np.ndarray, new_episode: bool) -> np.ndarray:
         return self.secrets[copies] if self._hold and not new_episode else self.draw(copies)

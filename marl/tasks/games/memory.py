@@ -60,4 +60,5 @@ class DelayedCue(Game):
         step = abs(secrets[agent])
         cued = int(secrets[agent] > 0)
         label = "pays 1" if step == self.length else "cue" if step == 1 else ""
-        draw_buttons(pen, y, [label * (arm == cued) for arm in range(2)], int(actions[agent]), actions[agent] == cued)
+        labels = [label if arm == cued else "" for arm in range(2)]
+        draw_buttons(pen, y, labels, int(actions[agent]), good=actions[agent] == cued)

@@ -64,9 +64,10 @@ class Trade(_OneStep):
     roles = ("seller", "buyer")
 
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (
-            (actions[:, 1:] >= actions[:, :1]) * (actions.mean(1, keepdims=True) - secrets) * (1 - 2 * self._range(2))
-        )
+        traded = actions[:, 1:] >= actions[:, :1]
+        price = actions.mean(1, keepdims=True)
+        sign = 1 - 2 * self._range(2)  # the seller gains from a high price, and the buyer from a low one
+        return traded * (price - secrets) * sign
 
     def infos(self, copy: int) -> Mapping:
         _, (ask, bid), rewards = self._last_step[copy]
@@ -87,9 +88,12 @@ class Bargain(BatchedEnv):
         self._turns = whole_number("turns", turns, 1, 20)
         self._shrink = fraction("shrink", shrink)
         seen = spaces.Box(0, 1, (turns + 1 + TENTHS,), np.float32)  # one-hots of the offers made, and of the latest
-        shown = {"position_size": int(options.positions), "state_size": options.state * (turns + 1 + TENTHS)}
         spec = EnvSpec.of(
-            dict.fromkeys(("first", "second"), (seen, spaces.Discrete(TENTHS))), has_turns=True, fps=1, **shown
+            dict.fromkeys(("first", "second"), (seen, spaces.Discrete(TENTHS))),
+            position_size=1 if options.positions else 0,
+            state_size=seen.shape[0] if options.state else 0,
+            has_turns=True,
+            fps=1,
         )
         super().__init__(spec, options)
         self._offers = np.zeros((self.copies, turns), np.int64)  # 0 until it is made
@@ -147,9 +151,10 @@ class Bargain(BatchedEnv):
         made = np.count_nonzero(self._offers[copy])
         pen.font = ImageFont.load_default(13)
         first, second = self._shares[copy]
-        ending = (
-            f"first gets {first:.2f}, second {second:.2f}" if first else "no deal" * int(self._lengths[copy] > made)
-        )
+        if first:
+            ending = f"first gets {first:.2f}, second {second:.2f}"
+        else:
+            ending = "no deal" if self._lengths[copy] > made else ""
         pen.text((10, 10), f"bargain   {ending}", INK)
         for turn, offer in enumerate(self._offers[copy].tolist()):
             y = ROW_HEIGHT * (turn + 1) + 20

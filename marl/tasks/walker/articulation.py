@@ -117,7 +117,7 @@ def assemble_lone(body: Body, motion: Row) -> None:
 
 @kernel
 def lone_velocity(body: Body, motion: Row) -> tuple[Vec, Lanes]:
-    """Its velocity and its spin."""
+    """Return a lone body's velocity and spin, from its motion."""
     return sqrt(body.shape.inverse_mass) * vec(motion[0], motion[1]), sqrt(body.shape.inverse_inertia) * motion[SPIN]
 
 

@@ -103,7 +103,7 @@ def restart(
     seeds: np.ndarray,
     pose: np.ndarray,
 ) -> None:
-    """New ground, the starting `pose`, and one push for all the hulls."""
+    """Give each of `copies` new ground, the starting `pose`, and one push for all its hulls."""
     draws = ground.shape[1]
     for row in range(len(copies)):
         copy = copies[row]

@@ -96,7 +96,10 @@ def new_world(task: Task, room: int, copies: int) -> np.ndarray:
 
 
 def starting_pose(walkers: int, has_load: bool) -> np.ndarray:
-    """[body] of BODY_STATE. As in the stock environments, the hips start open, and snap shut in the first step."""
+    """Return [body] of BODY_STATE.
+
+    As in the stock environments, the hips start open, and snap shut in the first step.
+    """
     bodies = np.zeros(c.FIRST_HULL + c.PARTS * walkers, BODY_STATE)
     bodies["present"] = 1
     bodies["first_edge"] = FAR

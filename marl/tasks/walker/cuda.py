@@ -18,7 +18,7 @@ from marl.tasks.walker.randomness import QUANTILES
 
 
 class CudaEngine:
-    """It goes on from where an `Engine` is. Its calls are given every copy, and work on those that are `chosen`."""
+    """Carries on from an `Engine`'s state. Its calls are given every copy, and work on those that are `chosen`."""
 
     def __init__(self, host: Engine, chosen: Tensor) -> None:
         self.task = host.task

@@ -20,7 +20,7 @@ MARKER_SPACING = 5  # metres
 
 
 def draw(bodies: np.ndarray, heights: np.ndarray) -> np.ndarray:
-    """`bodies` is [body] of BODY_STATE. Points are complex numbers here."""
+    """Draw `bodies`, which is [body] of BODY_STATE, on ground of these `heights`. Points are complex numbers here."""
     walkers = (len(bodies) - c.FIRST_HULL) // c.PARTS
     has_load = bodies["present"][c.LOAD]
     span = max(13.0, c.LOAD_LENGTH_PER_WALKER * walkers + 5)  # metres across the picture

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -48,7 +49,10 @@ class _Announcer(event.Listener):
 
 
 def fingerprint() -> int:
-    """Numba notices edits to this file only, and under NUMBA_CPU_NAME it misses a change of SIMD width."""
+    """Hash the simulator's source and SIMD width, as a key for numba's cache.
+
+    Numba itself notices edits to this file only, and under NUMBA_CPU_NAME it misses a change of width.
+    """
     sources = b"".join(map(Path.read_bytes, [Path(streams.__file__), *sorted(Path(__file__).parent.glob("*.py"))]))
     return int.from_bytes(hashlib.sha256(sources + bytes([lanes.WIDTH])).digest()[:4])
 
@@ -88,8 +92,9 @@ class Engine:
         self._arguments = (copies, task, threads)
         self._kernels = kernels()
         self.task = task
-        self.observed = task.walkers * (OWN_SIZE + TEAM_SIZE * task.has_load)
-        self.normals = -(-TEAM_SIZE * task.walkers * task.has_load // PER_DRAW) * PER_DRAW  # drawn on each step
+        noisy = TEAM_SIZE if task.has_load else 0  # entries of each walker's observation
+        self.observed = task.walkers * (OWN_SIZE + noisy)
+        self.normals = math.ceil(noisy * task.walkers / PER_DRAW) * PER_DRAW  # drawn on each step
         self.pose = blueprint.starting_pose(task.walkers, task.has_load).view(np.float32)
         self.table = np.tile(self.pose, (copies, 1))
         self.bodies = self.table.view(blueprint.BODY_STATE)  # [copy, body], with named fields

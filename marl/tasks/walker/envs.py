@@ -72,7 +72,7 @@ class _Simulated(BatchedEnv):
     ) -> TimeStep:
         acted = take(self._alive, copies)
         out_of_time = take(self._lengths, copies)[:, None] >= self._length - 1
-        seen = self._observation(copies, observations, acted > (ended | out_of_time))
+        seen = self._observation(copies, observations, acted & ~(ended | out_of_time))
         if self.xp is not np or np.count_nonzero(acted) < acted.size:
             for values in (seen.leaves[0], seen.positions):
                 values[:] = self.xp.where(acted[..., None], values, 0)
@@ -135,8 +135,8 @@ class Multiwalker(_Simulated):
         rules["local_ratio"] = 1 - rules.pop("shared_reward")
         spec = EnvSpec.of(
             {f"walker_{index}": _spaces(OWN_SIZE + TEAM_SIZE, 4) for index in range(walkers)},
-            position_size=2 * options.positions,
-            state_size=(OWN_SIZE * walkers + 3) * options.state,
+            position_size=2 if options.positions else 0,
+            state_size=OWN_SIZE * walkers + 3 if options.state else 0,
             topology="line",
             fps=c.FPS,
         )

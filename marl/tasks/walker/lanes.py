@@ -142,7 +142,10 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _arithmetic(instruction: str) -> Callable[..., Any]:
-    """With no fast-math flags. Even fusing a multiply and an add makes fresh and cached code round differently."""
+    """Emit an instruction with no fast-math flags.
+
+    Even a fused multiply-add rounds fresh and cached code differently.
+    """
     return lambda builder, *values: getattr(builder, instruction)(*values)
 
 
@@ -161,7 +164,7 @@ def _each(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _dot(builder: Any, first: Any, second: Any) -> Any:
-    """Two running sums, which halves how long the last product waits."""
+    """Emit a dot product as two running sums, which halves how long the last product waits."""
     sums: list[Any] = []
     for k in range(first.type.count):
         term = builder.fmul(builder.extract_value(first, k), builder.extract_value(second, k))

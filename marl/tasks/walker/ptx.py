@@ -74,7 +74,7 @@ def _compiled(walkers: int) -> Any:
 
 
 def code_for(walkers: int) -> str:
-    """With a function ENTRY, in which a thread finds its copy. A block of threads is one warp."""
+    """Return LLVM code with a function ENTRY, in which each thread finds its copy. A block of threads is one warp."""
     compiled = _compiled(walkers)
     (signature,) = compiled.signatures
     code = re.sub(

@@ -17,7 +17,7 @@ _scramble = inline(streams.scramble)
 
 @inline
 def seeded(seed: int) -> np.uint64:
-    """A stream's counter."""
+    """Return the counter at which the stream of this seed starts."""
     return _scramble(np.uint64(seed) + GOLDEN)
 
 

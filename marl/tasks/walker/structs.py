@@ -96,7 +96,8 @@ def dtype_of(declared: type, copies: int | None = None) -> np.dtype:
             return np.dtype((convert(kind.item), (kind.count,)))
         if kind == types.int64:
             return np.dtype((np.int32, block))
-        return np.dtype((np.float32, (_cells(kind),) * (_cells(kind) > 1) + block))
+        shape = (_cells(kind),) if _cells(kind) > 1 else ()
+        return np.dtype((np.float32, shape + block))
 
     return convert(_kind(declared))
 

@@ -23,7 +23,7 @@ def write_report(folders: Sequence[Path], path: Path) -> Page:
 
 
 def report(runs: Sequence[str | os.PathLike], out: str | os.PathLike | None, export: str | None) -> Path:
-    """`marl report`"""
+    """Carry out `marl report`, and return the path of the page."""
     folders = list({folder.resolve(): folder for folder in map(existing, runs)}.values())
     path = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
     path = path if out is None else Path(out).expanduser()

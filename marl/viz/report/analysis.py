@@ -48,7 +48,7 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
         for name, condition in result["returns"].items():
             own = _of(team, condition)
             low, high = own["change_interval"]
-            change = f" ({own['change']:+.3g}; 95% interval {low:.3g} to {high:.3g})" * (name != "intact")
+            change = "" if name == "intact" else f" ({own['change']:+.3g}; 95% interval {low:.3g} to {high:.3g})"
             rows[_labelled(team, _CONDITIONS[name])] = f"{own['mean_return']:.4g}{change}"
     shares = enumerate(result["rounds_changed"], 1)
     rows["decisions changed"] = ", ".join(f"{share:.0%} by round {turn}" for turn, share in shares)
@@ -66,7 +66,7 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _teams(result: Mapping[str, Any]) -> list[str | None]:
-    """Whose returns are shown: each rival's, or as None the one team's."""
+    """Return the teams whose returns are shown. A run of one team gives [None]."""
     return list(result["returns"]["intact"].get("by_team", [None]))[: len(COLOURS)]
 
 

@@ -33,7 +33,7 @@ _METHOD = (
 
 @dataclass(frozen=True)
 class Standing:
-    """Of one group, on one measure."""
+    """How one group of runs did on one measure."""
 
     measure: str
     group: str
@@ -65,7 +65,8 @@ class Standing:
         gain = self.gain
         cells = [f"{median.value:.4g}", _span(median)] if median else ["none yet", ""]
         cells += [f"{gain.value:+.4g}", _span(gain)] if gain else ["", ""]
-        return [self.measure * (not self.baseline), self.group, str(len(self.by_seed)), *cells, self.verdict or ""]
+        measure = self.measure if self.baseline is None else ""  # only the first group's row names it
+        return [measure, self.group, str(len(self.by_seed)), *cells, self.verdict or ""]
 
     def data(self) -> dict[str, Any]:
         values = self.values
@@ -93,7 +94,7 @@ def _columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
 
 
 def standings(groups: Mapping[str, list[Record]]) -> list[Standing]:
-    """Measure by measure, with the return first. Only finished runs count."""
+    """Return each group's standing on each measure, with the return first. Only finished runs count."""
     measured = {
         label: [(each.config.get("seed"), measures(each)) for each in runs if each.result]
         for label, runs in groups.items()
@@ -116,7 +117,7 @@ def table_of(ranked: list[Standing]) -> Table:
 
 
 def by_seed(runs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Runs that repeat a seed are no further evidence, and count as one."""
+    """Average the values of (seed, value) pairs by seed, since runs that repeat a seed are no further evidence."""
     values = defaultdict(list)
     for seed, value in runs:
         values[seed].append(value)
@@ -127,7 +128,7 @@ def measures(record: Record) -> dict[str, float]:
     reports = record.reports
     found = {} if record.score is None else {RETURN: record.score}
     for report in reports:
-        place = f" on {report['env']}" * (len(reports) > 1)
+        place = f" on {report['env']}" if len(reports) > 1 else ""
         found |= {name + place: value for name, value in _measures_in(report) if place or name != RETURN}
     return found
 
@@ -162,7 +163,7 @@ def _grouped(records: list[Record], ignoring: set[str]) -> dict[str, list[Record
         # One name can stand for several environments: a lambda's, or that of a file that was edited between runs.
         has_variants = len({record.fingerprint for record in members} - {""}) > 1
         for record in members:
-            variant = [f"env variant {record.fingerprint or 'unknown'}"] * has_variants
+            variant = [f"env variant {record.fingerprint or 'unknown'}"] if has_variants else []
             groups[", ".join([*settings, *variant]) or "all"].append(record)
     return groups
 
@@ -199,7 +200,8 @@ def _dots(ranked: list[Standing]) -> list[Chart]:
     for measure, own in itertools.groupby(ranked, lambda each: each.measure):
         first = enumerate(itertools.islice(own, MOST_GROUPS))
         rows = {index: (each.group, each.values, median) for index, each in first if (median := each.median)}
-        if len({value for _, values, _ in rows.values() for value in values}) > (measure != RETURN):
+        distinct = {value for _, values, _ in rows.values() for value in values}
+        if len(distinct) > 1 or (distinct and measure == RETURN):
             unit = "return per agent" if measure == RETURN else measure
             charts.append(dots(f"seeds_{measure}", unit[0].upper() + unit[1:], unit, rows))
     return charts[:MOST_CHARTS]
@@ -240,7 +242,10 @@ def _runs(groups: dict[str, list[Record]], folder: Path) -> Shown:
         seed = record.config.get("seed")
         steps = record.last.get("step", 0)
         finished = record.result is not None
-        score = "none yet" if record.score is None else f"{record.score:.4g}" + " (unfinished)" * (not finished)
+        if record.score is None:
+            score = "none yet"
+        else:
+            score = f"{record.score:.4g}" if finished else f"{record.score:.4g} (unfinished)"
         rows.append([record.name, label, seed, f"{steps:,}", score])
         facts = {"run": record.name, "group": label, "seed": seed, "steps": steps, "finished": finished}
         data.append(facts | {"seconds": record.last.get("seconds")} | measures(record))

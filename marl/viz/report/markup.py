@@ -63,7 +63,7 @@ class Table:
         return text.getvalue()
 
     def latex(self) -> str:
-        """It needs the package booktabs."""
+        """Return the table as LaTeX, which needs the package booktabs."""
         lines = [" & ".join(map(_for_latex, row)) + r" \\" for row in (self.headings, *self.rows) if row]
         if self.headings:
             lines.insert(1, r"\midrule")
@@ -72,7 +72,7 @@ class Table:
 
 
 def _flattened(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A list is an interval."""
+    """Yield a nested row's values under names joined by slashes. A list is an interval, and becomes low and high."""
     for name, value in row.items():
         if isinstance(value, list):
             value = dict(zip(("low", "high"), value, strict=True))
@@ -129,7 +129,7 @@ def _exports(part: Any) -> Iterator[Chart | Table]:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """In an attribute's name, `_` stands for `-`."""
+    """Return an HTML element with its children escaped. In an attribute's name, `_` stands for `-`."""
     written = "".join(f' {key.strip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
     return Markup(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{_html([*children])}</{name}>"))
 
@@ -164,11 +164,14 @@ def key(index: int, text: str) -> Markup:
 
 
 def pictured(chart: Chart, path: Path, page_folder: Path, **attributes: Any) -> Shown:
-    """For a chart that is already a file, and need not be drawn at every refresh."""
+    """Show a chart from the file that it was saved to, so that it is not drawn again at every refresh."""
     image = tag("img", src=address(path, page_folder), alt=chart.name, **attributes)
     return Shown(chart, tag("figure", image, tag("figcaption", chart.title)))
 
 
 def address(path: Path, page_folder: Path) -> str:
-    """Relative, so that a folder can be moved. The dot keeps a name with a colon from being read as a scheme."""
+    """Return a link to `path` that is relative, so that a folder can be moved.
+
+    The leading dot keeps a name with a colon from being read as a scheme.
+    """
     return "./" + quote(os.fsencode(Path(os.path.relpath(path.resolve(), page_folder.resolve())).as_posix()))

@@ -47,7 +47,10 @@ class Record:
             try:
                 result = json.loads(path.read_bytes())
                 check_version(result.get("format_version"), path)
-                _ = 0.0 + result["step"] + result["mean_return"], [in_words(report) for report in result["reports"]]
+                # Using each part raises if one is missing or has the wrong type.
+                _ = 0.0 + result["step"] + result["mean_return"]
+                for report in result["reports"]:
+                    in_words(report)
             except UsageError:
                 raise
             except MALFORMED as error:
@@ -65,7 +68,7 @@ class Record:
 
     @property
     def reports(self) -> list[dict[str, Any]]:
-        """For each environment: the closing score's or, until there is one, the latest evaluation's."""
+        """A report for each environment, from the closing score or, until there is one, the latest evaluation."""
         if self.result:
             return self.result["reports"]
         return [row for row in self.evaluations if row["step"] == self.evaluations[-1]["step"]]
