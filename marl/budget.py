@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 
 class Budget:
-    """Steps, minutes or both: whichever runs out first."""
+    """A run's limit in steps, in minutes or in both. It is spent when either runs out."""
 
     def __init__(self, steps: int | None, minutes: float | None) -> None:
-        self._steps, self._seconds = steps, None if minutes is None else 60 * minutes
+        self._steps = steps
+        self._seconds = None if minutes is None else 60 * minutes
         self._start = time.monotonic()
         self.steps = 0
 
@@ -27,7 +28,7 @@ class Budget:
 
     @property
     def progress(self) -> float:
-        """From 0 to 1."""
+        """The share of the budget that is spent, from 0 to 1."""
         return self.progress_at(self.steps)
 
     def progress_at(self, steps: float) -> float:
@@ -35,7 +36,7 @@ class Budget:
         return min(1.0, max(by_steps, self.seconds / self._seconds if self._seconds else 0.0))
 
     def at_most(self, steps: int) -> int:
-        """`steps`, or as many as are left."""
+        """Return `steps`, or the steps that are left if those are fewer."""
         return steps if self._steps is None else min(steps, self._steps - self.steps)
 
 
@@ -43,11 +44,14 @@ class Interval:
     """Comes due every `steps` steps or, without those, `times` times over the budget."""
 
     def __init__(self, budget: Budget, steps: int | None, times: int) -> None:
-        self._budget, self._steps, self._times = budget, steps, times
+        self._budget = budget
+        self._steps = steps
+        self._times = times
         self._passed = self._count()
 
     def due(self) -> bool:
-        before, self._passed = self._passed, self._count()
+        before = self._passed
+        self._passed = self._count()
         return self._passed > before
 
     def _count(self) -> int:
@@ -55,7 +59,7 @@ class Interval:
 
 
 class Clock:
-    """Seconds spent on each task. A task inside another counts only as itself."""
+    """Adds up the seconds spent on each task. The time of a task inside another counts only for the inner one."""
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(("collect", "update", "evaluate", "save"), 0.0)

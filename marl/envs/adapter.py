@@ -7,20 +7,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from marl.envs.actions import each_native, mask_in
+from marl.envs.actions import each_native, mask_in, mask_method
 from marl.envs.aec.marks import from_aec
 from marl.envs.batched import BatchOptions, TimeStep
-from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
+from marl.envs.copying import snapshot
+from marl.envs.foreign import (
+    NO_POSITIONS,
+    ForeignEnv,
+    checked_infos,
+    declared_spec,
+    no_choice,
+    refuse_running_statistics,
+)
 from marl.envs.joint import JointAgents, agents_in, holds_several
-from marl.envs.masks import mask_method
 from marl.envs.outcomes import EVERYONE, as_reward, endings_of, is_newcomer, none_set, not_exiting, require_agents
 from marl.envs.pymarl import PyMARLAgents, is_pymarl
-from marl.envs.snapshots import snapshot
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.split import OneAgent
 from marl.envs.turns import Waiting
 from marl.envs.walker_metrics import WalkerMetrics, stock_metrics
-from marl.envs.wrapping import refuse_running_statistics
 from marl.errors import RunError, UsageError, in_one_line
 
 
@@ -31,12 +36,12 @@ class Adapter(ForeignEnv):
         with not_exiting("first step"):
             is_gymnasium = isinstance(envs[0], gymnasium.Env) and not is_pymarl(envs[0])
             several = is_gymnasium and holds_several(envs[0], options.agents)
-            self._envs = _as_parallel(envs, several, options.has_turns)
+            self._envs = _as_parallel(envs, several, options)
         spec = _spec(self._envs[0], options)
         could_be_several = is_gymnasium and not several and len(agents_in(envs[0])) > 1
         self._lists_waiting = getattr(self._envs[0], "lists_waiting", False)
-        self._turns = Waiting(len(envs), options.has_turns or self._lists_waiting)
-        super().__init__(replace(spec, could_be_several=could_be_several, has_turns=self._turns.has_turns), options)
+        self._turns = Waiting(options, self._lists_waiting)
+        super().__init__(self._turns.updated(replace(spec, could_be_several=could_be_several)), options)
         self._everyone = dict.fromkeys(self._envs[0].possible_agents)
         self._masks = [mask_method(env) if spec.layout.heads else None for env in self._envs]
         self._acting: list[list[Any]] = [[] for _ in self._envs]  # the environment's own agent keys
@@ -77,20 +82,13 @@ class Adapter(ForeignEnv):
                     self._observations[copy] = snapshot(self._observations[copy])
                 if self._keeps_infos:
                     self._infos[copy] = snapshot(self._infos[copy])
-        if self._turns.has_turns:
-            self._pay_withheld(timestep, copies)
-            if not self.spec.has_turns:
-                self.spec = replace(self.spec, has_turns=True)
+        self._turns.pay_withheld(timestep.rewards, copies, self.spec)
+        self.spec = self._turns.updated(self.spec)
         return timestep
 
-    def _pay_withheld(self, timestep: TimeStep, copies: np.ndarray) -> None:
-        """After all have stepped, since one copy may show turns on the step on which an earlier one ends."""
-        for row, copy in enumerate(copies.tolist()):
-            for agent, reward in self._turns.release(copy).items():
-                timestep.rewards[row, self.spec.index(agent)] += reward
-
     def _advance_one(self, timestep: TimeStep, row: int, copy: int, actions: list[Callable[[int], Any]]) -> None:
-        spec, env = self.spec, self._envs[copy]
+        spec = self.spec
+        env = self._envs[copy]
         acted = {agent: spec.index(agent) for agent in self._acting[copy]}
         result = env.step({agent: actions[i](row) for agent, i in acted.items()})
         observations, paid, ended, cut_off, self._infos[copy] = self._checked(result)
@@ -105,15 +103,15 @@ class Adapter(ForeignEnv):
         newcomers = [
             agent for agent in env.agents if agent not in staying and is_newcomer(self._infos[copy].get(agent))
         ]
-        self._acting[copy], out_of_time, leaving = [*staying, *newcomers], False, []
+        self._acting[copy] = [*staying, *newcomers]
+        out_of_time = False
+        leaving = []
         there = acted | {agent: spec.index(agent) for agent in self._waiting_agents[copy]}
         left = env.waiting if self._lists_waiting else [agent for agent in there if agent not in staying]
         left = [agent for agent in left if not any(endings_of(agent, ended, cut_off))]
         self._waiting_agents[copy] = self._turns.among(copy, left, acted, self._acting[copy], observations, paid)
-        for agent in paid if self._turns.has_turns else there:  # with turns, pay can come before a first move
+        for agent in self._turns.payees(copy, paid, there):
             timestep.rewards[row, spec.index(agent)] = as_reward(paid.get(agent, 0.0), agent)
-        if not self._turns.has_turns:
-            self._turns.withhold(copy, paid, there)
         for agent, i in there.items():
             if agent not in staying and agent not in self._waiting_agents[copy]:
                 # With no last observation there is nothing to bootstrap from.
@@ -149,9 +147,12 @@ class Adapter(ForeignEnv):
         infos: Mapping,
         out_of_time: bool = False,
     ) -> Mapping:
-        """Returns the infos, with the positions and the masks that the environment keeps elsewhere."""
-        env, acting, masks_of = self._envs[copy], self._acting[copy], self._masks[copy]
-        waiting, self._observations[copy] = self._waiting_agents[copy], observations
+        """Fill one row of `seen` from a copy, and return the copy's infos with any positions and masks added."""
+        env = self._envs[copy]
+        acting = self._acting[copy]
+        masks_of = self._masks[copy]
+        waiting = self._waiting_agents[copy]
+        self._observations[copy] = observations
         for agent in acting:
             seen.alive[row, self.spec.index(agent)] = True
         for index in map(self.spec.index, waiting):
@@ -185,7 +186,7 @@ class Adapter(ForeignEnv):
         return stock_metrics(self._envs[copy])
 
 
-def _as_parallel(envs: Sequence[Any], several: bool, has_turns: bool) -> list[Any]:
+def _as_parallel(envs: Sequence[Any], several: bool, options: BatchOptions) -> list[Any]:
     if is_pymarl(envs[0]):
         return [PyMARLAgents(env) for env in envs]
     if isinstance(envs[0], gymnasium.Env):
@@ -198,7 +199,7 @@ def _as_parallel(envs: Sequence[Any], several: bool, has_turns: bool) -> list[An
     if str(getattr(envs[0], "metadata", {}).get("name")).startswith("pistonball"):
         for env in envs:  # with no render mode, its pictures never change
             env.unwrapped.render_mode = env.unwrapped.render_mode or "rgb_array"
-    return from_aec(envs, has_turns)
+    return from_aec(envs, options)
 
 
 def _reset(env: Any, seed: int) -> tuple[Mapping, Mapping]:
@@ -227,7 +228,7 @@ def _spec(env: Any, options: BatchOptions) -> EnvSpec:
 
 
 def _with(infos: Mapping, name: str, values: Mapping) -> Mapping:
-    """Each agent's value goes into its info, unless that has its own."""
+    """Return `infos` with each agent's value under `name`, unless that agent's info already has one."""
     infos = dict(infos)
     for agent, value in values.items():
         own = infos[agent] if isinstance(infos.get(agent), Mapping) else {}
@@ -236,7 +237,7 @@ def _with(infos: Mapping, name: str, values: Mapping) -> Mapping:
 
 
 def _with_positions(env: Any, infos: Mapping) -> Mapping:
-    """MPE and MAgent know where their agents are, but do not put that in `infos`."""
+    """Return `infos` with the positions that MPE and MAgent keep elsewhere."""
     env = getattr(env, "unwrapped", env)
     bodies = getattr(getattr(env, "world", None), "agents", None)
     if bodies and hasattr(getattr(bodies[0], "state", None), "p_pos"):

@@ -1,7 +1,8 @@
 """What the adapters of other people's environments share."""
 
+import itertools
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +20,9 @@ NO_POSITIONS = (
 )
 _CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
+_RUNNING_STATISTICS = {"NormalizeObservation": "observations", "NormalizeReward": "rewards"}
+_MOST_ITEMS = 100  # to search for environments in a list or a dict, which may be a whole data set
+
 
 class ForeignEnv(BatchedEnv):
     reuses_names = True
@@ -30,7 +34,7 @@ class ForeignEnv(BatchedEnv):
 
     @abstractmethod
     def _frame(self, copy: int) -> Any:
-        """As the environment gives it."""
+        """Return a copy's frame, in whatever form the environment gives it."""
 
     def render(self, copy: int = 0) -> np.ndarray | None:
         if not self._draws:
@@ -50,7 +54,7 @@ class ForeignEnv(BatchedEnv):
 
 
 def _as_picture(frame: Any) -> np.ndarray | None:
-    """Whatever render() gave, as [height, width, 3] of uint8, or None if that is no picture."""
+    """Convert whatever render() gave to [height, width, 3] of uint8. Returns None if it is not a picture."""
     pixels = _as_array(frame)
     if pixels.dtype.kind not in "biuf" or not pixels.size:
         return None
@@ -96,7 +100,7 @@ def _as_bytes(pixels: np.ndarray) -> np.ndarray:
 
 
 def declared_spec(env: Any, topology: str = "full") -> EnvSpec:
-    """From the names that PettingZoo gives these things."""
+    """Build a spec from the agents, spaces and metadata that `env` declares under PettingZoo's names."""
     if not all(callable(getattr(env, name, None)) for name in ("observation_space", "action_space")):
         raise UsageError(f"{type(env).__name__} needs the methods observation_space(agent) and action_space(agent).")
     metadata = getattr(env, "metadata", {})
@@ -120,3 +124,35 @@ def checked_infos(infos: Any, method: str) -> Mapping:
     if infos is None or (isinstance(infos, list | tuple) and not infos):
         return {}
     raise UsageError(f"{method} must return its infos as a dict, keyed by agent, not as a {type(infos).__name__}.")
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Return the environment, and every other environment that it wraps or holds."""
+    layers = [env]
+    found = {id(env)}
+    for layer in layers:
+        for held in _held_by(layer):
+            if hasattr(type(held), "step") and hasattr(type(held), "reset") and id(held) not in found:
+                found.add(id(held))
+                layers.append(held)
+    return layers
+
+
+def _held_by(layer: Any) -> Iterator[Any]:
+    for value in getattr(layer, "__dict__", {}).values():
+        if isinstance(value, dict | list | tuple):
+            yield from itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        else:
+            yield value
+
+
+def refuse_running_statistics(env: Any) -> None:
+    for layer in layers_of(env):
+        for kind in type(layer).__mro__:
+            is_normaliser = kind.__name__ in _RUNNING_STATISTICS and kind.__module__.startswith(("gymnasium.", "gym."))
+            if is_normaliser and getattr(layer, "update_running_mean", True):
+                raise UsageError(
+                    f"The wrapper {kind.__name__} keeps running statistics, which a saved policy would not have. "
+                    f"Remove it, since marl normalises {_RUNNING_STATISTICS[kind.__name__]} by itself, "
+                    "or freeze it with update_running_mean = False."
+                )

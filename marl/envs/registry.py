@@ -1,13 +1,15 @@
-"""From an ENV string or a factory to a batch of environments."""
+"""Finds an environment by its id or its factory, in this process or a worker, and makes a batch of it."""
 
 import contextlib
 import functools
 import importlib.util
 import inspect
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
+import cloudpickle
 import gymnasium
 import pettingzoo
 
@@ -16,15 +18,18 @@ from marl.config.layers import read_values
 from marl.config.settings import MOST_COPIES, RUN_FIELDS, Code, Environment
 from marl.envs import headless
 from marl.envs.adapter import Adapter
-from marl.envs.arguments import call_with_copies
 from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.builtins import BATCHED, BUILTINS, STOCK
+from marl.envs.copying import call_with_copies
+from marl.envs.foreign import refuse_running_statistics
 from marl.envs.joint import COULD_BE_SEVERAL
 from marl.envs.parallel import SingleCopy
 from marl.envs.vector import VectorAdapter, VectorEnv
 from marl.envs.vmas import Vmas
-from marl.envs.wrapping import refuse_running_statistics
 from marl.errors import UsageError, did_you_mean, in_one_line, require_extra, say
+
+_REGISTRIES: list[dict[str, Any]] = [gymnasium.registry, pettingzoo.parallel_registry, pettingzoo.aec_registry]
+_say_once = functools.cache(say)
 
 
 def make_batched(
@@ -36,7 +41,7 @@ def make_batched(
     draw: bool = False,
     env_agents: str = "auto",
 ) -> BatchedEnv:
-    """`copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
+    """Make `copies` of an environment that step in one call and reset themselves. `draw` enables `render`."""
     reading = read_values({"env_agents": env_agents}, RUN_FIELDS)["env_agents"]
     copies = whole_number("copies", copies, 1, MOST_COPIES)
     batch = build(env, env_kwargs or {}, BatchOptions(copies, whole_number("seed", seed, 0), draw=draw, agents=reading))
@@ -46,14 +51,15 @@ def make_batched(
 
 
 def is_batched(env: Code) -> TypeGuard[str]:
-    """Such an environment is cheap to copy, and its episodes in progress can be saved."""
+    """Whether `env` names a built-in batched environment, which is cheap to copy and can save episodes in progress."""
     return isinstance(env, str) and env in BATCHED
 
 
 def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> BatchedEnv:
     if is_batched(env):
         return _build_builtin(env, kwargs, options)
-    factory, crowded = _factory(env), headless.is_held()
+    factory = _factory(env)
+    crowded = headless.is_held()
     if options.device is not None and _takes_a_device(factory):
         kwargs = {"device": str(options.device), **kwargs}
     with contextlib.ExitStack() as opened:
@@ -66,8 +72,10 @@ def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> Batche
                 raise
             except (Exception, SystemExit) as error:
                 cause = error.__cause__ if isinstance(error.__cause__, ImportError) else None
-                problem = (in_one_line(error) if cause is None else f"{error} ({cause})") + headless.advice_on(error)
-                hint = " If only one can be open in a process, use --copies 1 --workers 1." * bool(crowded or envs)
+                problem = in_one_line(error) if cause is None else f"{error} ({cause})"
+                hint = headless.advice_on(error)
+                if crowded or envs:
+                    hint += " If only one can be open in a process, use --copies 1 --workers 1."
                 raise UsageError(f"Cannot make {references.describe(env)}: {problem}{hint}") from error
             opened.callback(_close, envs[-1])
         batch = VectorAdapter(envs[0], options) if isinstance(envs[0], VectorEnv) else Adapter(envs, options)
@@ -77,10 +85,16 @@ def build(env: Code, kwargs: Mapping[str, Any], options: BatchOptions) -> Batche
 
 
 def _make(factory: Callable[..., Any], kwargs: Mapping[str, Any], draw: bool) -> Any:
-    if draw and "render_mode" not in kwargs and _accepts(factory, "render_mode"):
-        with contextlib.suppress(Exception):  # it cannot draw, or it fails again below and says why
-            return call_with_copies(factory, {**kwargs, "render_mode": "rgb_array"})
-    return call_with_copies(factory, kwargs)
+    """Make one instance. One that cannot be made to draw is made without, and the user is told why."""
+    if not draw or "render_mode" in kwargs or not _accepts(factory, "render_mode"):
+        return call_with_copies(factory, kwargs)
+    try:
+        return call_with_copies(factory, {**kwargs, "render_mode": "rgb_array"})
+    except Exception as error:
+        problem = in_one_line(error) + headless.advice_on(error)
+    env = call_with_copies(factory, kwargs)  # if drawing was not the cause, this raises the real error
+    _say_once(f'The environment is made without render_mode="rgb_array", with which it raised {problem}')
+    return env
 
 
 def _close(env: Any) -> None:
@@ -91,7 +105,7 @@ def _close(env: Any) -> None:
 
 
 def stock_of(env: Code, kwargs: Mapping[str, Any]) -> Environment:
-    """The environment that a simulated one stands in for, where that can be made. Any other stands for itself."""
+    """Return the stock environment that a simulated one stands in for, if that can be made, or else `env` itself."""
     if isinstance(env, str) and env in STOCK and not stock_is_missing(env):
         return STOCK[env], {name: value for name, value in kwargs.items() if name != "threads"}
     return env, kwargs
@@ -179,3 +193,25 @@ def _suggestion(env: str) -> str:
     if renamed:
         return f" Did you mean {renamed[0]}?"
     return did_you_mean(env, known) or " `marl envs` lists some."
+
+
+def export_registrations() -> list[dict[str, bytes]]:
+    """Pickle the ids that this process has registered, since a worker does not run the script that registers them.
+
+    An entry that cannot be pickled is left out. If the run needs it, the worker says that its id is unknown.
+    """
+    exported: list[dict[str, bytes]] = [{} for _ in _REGISTRIES]
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in registry.items():
+            with contextlib.suppress(pickle.PicklingError, TypeError, ValueError, RuntimeError):
+                entries[name] = cloudpickle.dumps(entry)
+    return exported
+
+
+def import_registrations(exported: list[dict[str, bytes]]) -> None:
+    """Register in a worker what `export_registrations` gave, except for entries whose code this machine lacks."""
+    for registry, entries in zip(_REGISTRIES, exported, strict=True):
+        for name, entry in entries.items():
+            if name not in registry:
+                with contextlib.suppress(ImportError, AttributeError):
+                    registry[name] = cloudpickle.loads(entry)

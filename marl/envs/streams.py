@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-FACTORS, SHIFTS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)), tuple(map(np.uint64, (30, 27, 31)))
+FACTORS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
+SHIFTS = tuple(map(np.uint64, (30, 27, 31)))
 
 
 def scramble(counter: Any) -> Any:
@@ -25,7 +26,7 @@ class Streams:
         self.counters[copies] = scramble(seeds.astype(np.uint64) + GOLDEN)
 
     def uniform(self, copies: np.ndarray, count: int) -> np.ndarray:
-        """[copy, count] in [0, 1)."""
+        """Draw `count` numbers in [0, 1) for each of `copies`, as [copy, count]."""
         counters = self.counters[copies, None] + GOLDEN * np.arange(1, count + 1, dtype=np.uint64)
         self.counters[copies] = counters[:, -1]
         return (scramble(counters) >> np.uint64(11)).view(np.int64) * 2.0**-53

@@ -18,11 +18,16 @@ from marl.envs.spec import Observation
 from marl.errors import in_one_line
 from marl.seeds import seeded_globals
 
-FEW_STEPS, STEPS = 10, 100  # that are looked at: at least, and at most
-MOST_REPLAYS, REPLAYED_STEPS = 20, 500  # of one seed, since an instance may change only now and then
-SEED, OTHER_SEED = 1, 2
+FEW_STEPS = 10  # the fewest that a survey looks at
+STEPS = 100  # the most
+# One seed is replayed many times, since an instance may change only now and then.
+MOST_REPLAYS = 20
+REPLAYED_STEPS = 500
+SEED = 1
+OTHER_SEED = 2
 # Two instances have hung if they take so many seconds, and so many times as long as one took alone.
-PATIENCE_SECONDS, PATIENCE_FACTOR = 5, 10
+PATIENCE_SECONDS = 5
+PATIENCE_FACTOR = 10
 DISTURBED = "they disturb each other"
 ROUNDING_IN_FLOAT64 = 1e-12  # a value that moves by less than this share of itself is constant
 WHOLE_IN_FLOAT32 = 2**24  # beyond this, it cannot even count
@@ -38,7 +43,7 @@ class Moment:
 
 
 def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
-    """Episode after episode, for as long as it is asked. Other play in between cannot change its random numbers."""
+    """Yield the steps of random play without end. Other play in between cannot change its random numbers."""
     rng = np.random.default_rng(seed)
     env.seed(seed)
     seen: Observation | None = None
@@ -52,13 +57,13 @@ def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
 
 
 def opened(environment: Environment, options: BatchOptions) -> BatchedEnv:
-    """One copy, which comes out the same each time even if its constructor throws global dice."""
+    """Make one copy, with the global generators seeded so that it comes out the same each time."""
     with seeded_globals(SEED):
         return build(*environment, replace(options, copies=1))
 
 
 def first_steps(env: BatchedEnv, seed: int = SEED, least: int = 1, beside: BatchedEnv | None = None) -> list[Moment]:
-    """Whole episodes until there are `least` steps, but no more than STEPS. Another instance may play `beside` it."""
+    """Play whole episodes until there are `least` steps, but at most STEPS. Another instance may step `beside` it."""
     others = None if beside is None else random_play(beside, OTHER_SEED)
     moments: list[Moment] = []
     for moment in random_play(env, seed):
@@ -93,7 +98,8 @@ def needs_float64(moments: list[Moment]) -> bool:
     if values.dtype != np.float64 or not values.size:
         return False
     values = np.ma.masked_equal(values.reshape(len(values), -1), 0)  # absent agents, and padding
-    size, spread = np.abs(values).max(0), values.std(0)
+    size = np.abs(values).max(0)
+    spread = values.std(0)
     is_blurred = (spread > ROUNDING_IN_FLOAT64 * size) & (values != values.astype(np.float32)).any(0)
     # A large value may hold still in so short a time, and move later.
     return bool((is_narrow(spread, size) & (is_blurred | (size > WHOLE_IN_FLOAT32))).filled(False).any())
@@ -101,10 +107,10 @@ def needs_float64(moments: list[Moment]) -> bool:
 
 @dataclass(frozen=True)
 class Habits:
-    moments: list[Moment]  # a new instance's first
+    moments: list[Moment]  # the first steps of a new instance
     has_turns: bool
     is_vectorised: bool  # one instance holds all the copies
-    repeats: bool  # a new instance plays those again
+    repeats: bool  # another new instance plays the same steps
     crowding: str  # what goes wrong with two instances in one process, if anything does
 
 
@@ -130,10 +136,10 @@ def survey(environment: Environment, options: BatchOptions, try_two: bool) -> Ha
             return replace(habits, repeats=True)
     except _Hung:
         return replace(habits, crowding="they hang")
-    except Exception as error:  # since one instance did not fail
+    except Exception as error:  # one instance alone worked, so the second is the cause
         return replace(habits, crowding=in_one_line(error.__cause__ or error))
 
-    # It may only have dice that nothing seeds. Those could repeat a few steps by chance, but hardly many, twice over.
+    # The cause may be an unseeded generator. That could repeat a few steps by chance, but hardly many, twice over.
     repeats = are_alike(moments, alone(FEW_STEPS))
     if repeats:
         longer = alone(STEPS)
@@ -142,12 +148,12 @@ def survey(environment: Environment, options: BatchOptions, try_two: bool) -> Ha
 
 
 class _Hung(BaseException):
-    """It is no Exception, which a loop that retries a connection would swallow."""
+    """Raised when time is up. It is not an Exception, which a loop that retries a connection would swallow."""
 
 
 @contextlib.contextmanager
 def _within(seconds: float) -> Iterator[None]:
-    """Only the main thread of a Unix process can be interrupted."""
+    """Raise _Hung after so many seconds. This works only in the main thread of a Unix process."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -11,12 +11,13 @@ class WalkerMetrics(NamedTuple):
 
 
 def stock_metrics(env: Any) -> WalkerMetrics | None:
-    """None unless `env` is one of the stock walker environments, which keep these facts to themselves."""
+    """Read the metrics from inside a stock walker environment. Returns None for any other environment."""
     world = env
     for inside in ("unwrapped", "env", "unwrapped"):  # multiwalker and a split body each hold another environment
         world = getattr(world, inside, world)
     if type(world).__name__ == "MultiWalkerEnv":
-        x, start = world.package.position.x, sum(world.start_x) / len(world.start_x)
+        x = world.package.position.x
+        start = sum(world.start_x) / len(world.start_x)
         return WalkerMetrics(x - start, bool(world.game_over or world.fallen_walkers.any() or x < 0))
     if type(world).__name__ == "BipedalWalker":
         x = world.hull.position.x

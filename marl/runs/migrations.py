@@ -27,6 +27,8 @@ UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no
 _MOVED_MODULES = {
     r"marl\.envs\.(gait|legs|walker)\b": r"marl.tasks.\1",
     r"marl\.envs\.games\.(hunt|junction)\b": r"marl.tasks.\1",
+    r"marl\.envs\.games\.(cue|recall)\b": "marl.tasks.games.memory",
+    r"marl\.envs\.games\.bargain\b": "marl.tasks.games.rivals",
     r"marl\.envs\.games\b": "marl.tasks.games",
 }
 

@@ -39,11 +39,15 @@ class Reel:
 
     def _thin(self, size: int = 0) -> None:
         if len(self.frames) > MAX_FRAMES or size > MAX_BYTES:
-            self.frames, self.stride = self.frames[::2], self.stride * 2
+            self.frames = self.frames[::2]
+            self.stride = self.stride * 2
 
 
 class Clip(Reel):
-    """Each frame is a one-frame GIF. The last is the episode's last, which may come less than a stride later."""
+    """A reel whose frames are one-frame GIFs.
+
+    It ends on the episode's last step, even if that is less than a stride on.
+    """
 
     def __init__(self, fps: float) -> None:
         super().__init__(fps)
@@ -53,7 +57,7 @@ class Clip(Reel):
 
     @property
     def trouble(self) -> str:
-        """Why there is nothing to show, if there is not."""
+        """Why there are no frames to show, or "" if there are some."""
         if self.problem:
             return f"render() raised {self.problem}"
         return "" if self.frames else 'the environment draws no picture with render_mode="rgb_array".'
@@ -67,7 +71,7 @@ class Clip(Reel):
 
     @property
     def lacks_ending(self) -> bool:
-        """The latest step fell between strides, or was thinned away."""
+        """Whether the latest step has no frame, because it fell between strides or was thinned away."""
         return (len(self.frames) - 1) * self.stride < self.length - 1
 
     def end_on(self, frame: np.ndarray | None, strip: Callable[[int], Image.Image] | None = None) -> None:
@@ -105,7 +109,8 @@ def _stacked(picture: Image.Image, strip: Image.Image) -> Image.Image:
 
 _NAME = re.compile(r"(.*)episode_(\d+)_step_(\d+)_return_(-?\d+\.\d+)\.gif")
 _LOOP_FOR_EVER = b"\x21\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
-_HAS_PALETTE, _EXTENSION = 0x80, 0x21
+_HAS_PALETTE = 0x80
+_EXTENSION = 0x21
 
 
 class GifName(NamedTuple):
@@ -127,7 +132,7 @@ def list_gifs(folder: Path) -> list[GifName]:
 
 
 def write_gif(path: Path, clip: Clip) -> Path:
-    """It joins one-frame GIFs: imageio's own animation writer holds every frame, uncompressed, until it closes."""
+    """Write a clip by joining its one-frame GIFs. imageio's animation writer would hold every frame uncompressed."""
     # GIFs count in hundredths of a second. Rounding the clock, not each delay, keeps the total true.
     delays = np.diff(np.rint(100 * clip.seconds())).clip(2, 0xFFFF).astype(int)
     with replacing(path) as file:

@@ -14,16 +14,33 @@ from marl.tasks.games.game import colour_of
 
 Trace: TypeAlias = Mapping[str, Mapping[str, list]]
 
-HEIGHT, OVERSAMPLING = 132, 2
-# Heights of the legend, of the panels' edges, of the end of the messages, of the names, and of the arrows' ends.
-LEGEND, TOP, BOTTOM, MESSAGES, NAME, WIRES = 18, 36, 84, 96, 105, 114
-LEAST_PANEL, WIDEST_PANEL, MARGIN = 46, 150, 6
+HEIGHT = 132
+OVERSAMPLING = 2
+
+# In pixels from the top of the strip.
+LEGEND = 18
+TOP = 36  # of the panels
+BOTTOM = 84  # of the panels
+MESSAGES = 96  # where the messages end
+NAME = 105
+WIRES = 114  # where the arrows end
+
+LEAST_PANEL = 46
+WIDEST_PANEL = 150
+MARGIN = 6
 ROWS = ("proposed", "decided", "message", "offers")  # of the columns
 LABEL_PADDING = 4  # around a label's letters, with the gap to the next label
 MOST_LETTERS = 24  # of a shortened name, which is about what the widest panel holds
 MOST_WIRES = 20  # any more would be a tangle
-PAPER, PANEL, GRID, INK, FAINT = "#1d2630", "#2a3644", "#465567", "#f0f4f8", "#9fb0c3"
-LOW, HIGH, HEARD, LOST = "#4aa3ff", "#ffb14e", "#6fdc8c", "#ff5f56"
+PAPER = "#1d2630"
+PANEL = "#2a3644"
+GRID = "#465567"
+INK = "#f0f4f8"
+FAINT = "#9fb0c3"
+LOW = "#4aa3ff"
+HIGH = "#ffb14e"
+HEARD = "#6fdc8c"
+LOST = "#ff5f56"
 COLOURS = ["#5fb0ff", "#ffb14e", "#6fdc8c", "#ff7eb6", "#be95ff", "#3ddbd9", "#f1e05a", "#ff8a7a"]  # by action entry
 
 
@@ -31,7 +48,8 @@ class _Pen:
     """Takes final pixels, and draws larger, so that shrinking smooths the lines."""
 
     def __init__(self, width: int) -> None:
-        self.width, self._picture = width, Image.new("RGB", (OVERSAMPLING * width, OVERSAMPLING * HEIGHT), PAPER)
+        self.width = width
+        self._picture = Image.new("RGB", (OVERSAMPLING * width, OVERSAMPLING * HEIGHT), PAPER)
         self._draw = ImageDraw.Draw(self._picture)
         self._texts: list[tuple[str, tuple[int, int], Image.Image]] = []
 
@@ -81,7 +99,10 @@ def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def draw_strip(width: int, spec: EnvSpec, trace: Trace, title: str, remark: str, links: int = 0) -> Image.Image:
-    """`trace` is a step's, and may be empty. A team with many agents, or many possible `links`, gets columns."""
+    """Draw the strip for one step's `trace`, which may be empty.
+
+    Each agent gets a panel, or only a column if there are many agents or many possible `links`.
+    """
     pen = _Pen(width)
     has_room = len(spec.agents) * LEAST_PANEL <= width - MARGIN and links <= MOST_WIRES
     if has_room:
@@ -99,7 +120,8 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
     middles = {
         agent: pen.width / 2 + pitch * (seat - (len(spec.agents) - 1) / 2) for seat, agent in enumerate(spec.agents)
     }
-    half, entries = (pitch - MARGIN) / 2, spec.layout.in_use.sum(1) + spec.layout.exists.sum((1, 2))
+    half = (pitch - MARGIN) / 2
+    entries = spec.layout.in_use.sum(1) + spec.layout.exists.sum((1, 2))
     _draw_legend(
         pen,
         {"action": COLOURS[: entries.max()], "message -1 to 1": [LOW, GRID, HIGH], "heard": [FAINT], "lost": [LOST]},
@@ -120,7 +142,7 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
 
 
 def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
-    """A column for each agent. Returns a remark if some do not fit."""
+    """Draw a column for each agent. Returns a remark if some do not fit, or else ""."""
     start = MARGIN + max(_lettering(name).width for name in ROWS) + 3
     room = pen.width - start - MARGIN
     shown = spec.agents[:room]
@@ -148,18 +170,19 @@ def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
         for low, high, colour in ((0, heard, HEARD), (heard, heard + lost, LOST)):
             if high > low:
                 pen.box(left, WIRES - 3 - high, right, WIRES - 3 - low, colour)
-    return f"{len(shown)} of {len(spec.agents)} agents" * (len(shown) < len(spec.agents))
+    return f"{len(shown)} of {len(spec.agents)} agents" if len(shown) < len(spec.agents) else ""
 
 
 def _centred(proposals: list, spec: EnvSpec, seat: int) -> np.ndarray:
-    """[round + 1, entry], with chances spanning -1 to 1 too."""
-    values, continuous = np.array(proposals), spec.layout.in_use[seat].sum()
+    """Return proposals as [round + 1, entry], with probabilities scaled to span -1 to 1 like the other entries."""
+    values = np.array(proposals)
+    continuous = spec.layout.in_use[seat].sum()
     values[:, continuous:] = 2 * values[:, continuous:] - 1
     return values
 
 
 def _messages(own: Mapping[str, list]) -> np.ndarray:
-    """[round, value], and NaN where nothing was sent."""
+    """Return an agent's messages as [round, value], with NaN where it sent nothing."""
     return np.where(np.array(own["sent"], bool)[:, None], np.array(own["messages"], ndmin=2), np.nan)
 
 
@@ -177,7 +200,7 @@ def _draw_legend(pen: _Pen, keys: Mapping[str, list[str]]) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _labels(agents: tuple[str, ...], room: float) -> Sequence[str]:
-    """The fullest that fit and tell the agents apart. If none do, they are numbers, which may need more room."""
+    """Return the fullest labels that fit and tell the agents apart. Failing that, return numbers, which may not fit."""
     for labels in _shortenings(agents):
         if len(set(labels)) == len(agents) and all(_room_for(label) <= room for label in labels):
             return labels
@@ -190,7 +213,10 @@ def _room_for(label: str) -> float:
 
 
 def _shortenings(agents: tuple[str, ...]) -> Iterator[Sequence[str]]:
-    """From the best to the worst. A number is never cut, since a part of one would name another agent."""
+    """Yield ways to label the agents, best first.
+
+    A number is never cut, since a part of one would name another agent.
+    """
     yield agents
     if (numbers := _numbers_of(agents)) is not None:
         yield numbers
@@ -203,7 +229,7 @@ def _shortenings(agents: tuple[str, ...]) -> Iterator[Sequence[str]]:
 
 
 def _numbers_of(agents: tuple[str, ...]) -> list[str] | None:
-    """Those that end their names, if each has one of its own."""
+    """Return the numbers that end the agents' names, or None unless each has one of its own."""
     numbers = [_stem_and_number(agent)[1] for agent in agents]
     return numbers if all(numbers) and len(set(numbers)) == len(agents) else None
 
@@ -214,7 +240,7 @@ def _stem_and_number(agent: str) -> tuple[str, str]:
 
 
 def _draw_label(pen: _Pen, seat: int, label: str, x: float, y: float, present: bool) -> None:
-    """On its agent's own colour, which is the one that the built-in tasks draw it in."""
+    """Draw a label on its agent's colour, which is the one that the built-in tasks draw it in."""
     half = _font().getlength(label) / 2
     if present:
         pen.box(x - half - 1.5, y - 6, x + half + 1.5, y + 6, colour_of(seat))
@@ -223,7 +249,7 @@ def _draw_label(pen: _Pen, seat: int, label: str, x: float, y: float, present: b
 
 def _draw_proposals(pen: _Pen, proposals: np.ndarray, middle: float, reach: float) -> None:
     """[round + 1, entry]: a line for each entry, from the first proposal on the left to the commitment."""
-    xs = middle + reach * np.linspace(-1, 1, len(proposals)) * (len(proposals) > 1)
+    xs = middle + reach * np.linspace(-1, 1, len(proposals)) if len(proposals) > 1 else np.array([middle])
     level = (TOP + BOTTOM) / 2
     pen.line([middle - reach, middle + reach], [level, level], GRID, 1)
     for x in xs:
@@ -237,9 +263,12 @@ def _draw_proposals(pen: _Pen, proposals: np.ndarray, middle: float, reach: floa
 
 def _draw_wire(pen: _Pen, speaker: float, listener: float, pitch: float, colour: str) -> None:
     """An arrow under the names. Those that point left hang lower, so that a pair stays apart."""
-    side, hops = np.sign(listener - speaker), abs(listener - speaker) / pitch
+    side = np.sign(listener - speaker)
+    hops = abs(listener - speaker) / pitch
     inset, depth = (pitch * 0.28, 6) if side > 0 else (pitch * 0.1, 11)
-    start, end, sweep = speaker + side * inset, listener - side * inset, np.linspace(0, np.pi, 17)
+    start = speaker + side * inset
+    end = listener - side * inset
+    sweep = np.linspace(0, np.pi, 17)
     sag = min(depth + 3 * (hops - 1), HEIGHT - WIRES - 4)
     pen.line(start + (end - start) * (1 - np.cos(sweep)) / 2, WIRES + 2 + sag * np.sin(sweep).clip(0) ** 0.6, colour)
     pen.arrowhead(end, WIRES, colour)

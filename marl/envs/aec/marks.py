@@ -16,9 +16,9 @@ from pettingzoo.utils.wrappers import OrderEnforcingWrapper
 
 from marl.envs.actions import mask_rows, to_native
 from marl.envs.aec.play import MARKED, Cycles, Turns, accumulated, has_finished, has_own_last
-from marl.envs.foreign import declared_spec
-from marl.envs.snapshots import are_equal
-from marl.envs.wrapping import layers_of
+from marl.envs.batched import BatchOptions
+from marl.envs.copying import are_equal
+from marl.envs.foreign import declared_spec, layers_of
 from marl.errors import say
 
 # In some of these the world moves a little within a cycle, but they are meant to be played in parallel.
@@ -26,8 +26,8 @@ _PARALLEL_LIBRARIES = ("mpe2.", "pettingzoo.atari.", "pettingzoo.butterfly.", "p
 _CYCLES_TRIED = 40
 
 
-def from_aec(envs: Sequence[Any], has_turns: bool) -> list[Any]:
-    """Each AECEnv as a ParallelEnv, and all in the same way. `has_turns` is what the run already knows."""
+def from_aec(envs: Sequence[Any], options: BatchOptions) -> list[Any]:
+    """Return each environment as a ParallelEnv. AECEnvs are all played alike: by turns, or a cycle at a time."""
     games = [_unconverted(env) for env in envs]
     first = games[0]
     if not isinstance(first, AECEnv):
@@ -38,13 +38,17 @@ def from_aec(envs: Sequence[Any], has_turns: bool) -> list[Any]:
     if not is_marked or isinstance(envs[0], turn_based_aec_to_parallel_wrapper):
         return [Turns(game) for game in games]
     trusted = _is_trusted(first)
-    if not trusted and (has_turns or _shows_turns(first)):
+    if not trusted and (options.has_turns or _shows_turns(first)):
         return [Turns(game) for game in games]
     return [Cycles(game, trusted) for game in games]
 
 
 def _unconverted(env: Any) -> Any:
-    """PettingZoo's conversions keep the game's own arrays, and read only `rewards`. One asks all to act on a turn."""
+    """Return the game inside one of PettingZoo's conversions, or else `env` itself.
+
+    Those conversions do not copy the game's arrays, and read only `rewards`. One also asks every agent to act on each
+    turn.
+    """
     if type(env) is aec_to_parallel_wrapper or isinstance(env, turn_based_aec_to_parallel_wrapper):
         return env.aec_env
     if isinstance(env, OrderEnforcingWrapper) and isinstance(env.env, parallel_to_aec_wrapper):
@@ -53,7 +57,7 @@ def _unconverted(env: Any) -> Any:
 
 
 def _replace_inner_conversions(env: Any) -> None:
-    """The wrappers around one need a ParallelEnv, so that game cannot be played by turns."""
+    """Swap PettingZoo's conversions inside `env` for `Cycles`, since the wrappers around them need a ParallelEnv."""
     for layer in layers_of(env):
         for name, held in list(getattr(layer, "__dict__", {}).items()):
             if type(held) is aec_to_parallel_wrapper:
@@ -66,7 +70,7 @@ def _is_trusted(env: AECEnv) -> bool:
 
 
 def _shows_turns(env: AECEnv) -> bool:
-    with _fixed_global_dice():
+    with _fixed_global_seeds():
         evidence = _Rehearsal(env).evidence_of_turns()
     if evidence:
         say(f"{MARKED}, but {evidence}. So it is played by turns.")
@@ -74,8 +78,8 @@ def _shows_turns(env: AECEnv) -> bool:
 
 
 @contextlib.contextmanager
-def _fixed_global_dice() -> Iterator[None]:
-    """Every process must come to the same answer, even for a game that ignores its seed."""
+def _fixed_global_seeds() -> Iterator[None]:
+    """Seed the global generators for a while, so that every process finds the same, even if a game ignores its seed."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()
     np.random.seed(0)
@@ -88,7 +92,7 @@ def _fixed_global_dice() -> Iterator[None]:
 
 
 class _Rehearsal:
-    """A few cycles of legal random moves, which are the same every time."""
+    """Looks for evidence of turns by playing a few cycles of legal random moves, which are the same every time."""
 
     def __init__(self, env: AECEnv) -> None:
         self._env = env

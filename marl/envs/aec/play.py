@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import parallel_to_aec_wrapper
 
-from marl.envs.actions import mask_in
+from marl.envs.actions import mask_in, mask_method
 from marl.envs.aec.ledger import Ledger
-from marl.envs.masks import mask_method
-from marl.envs.snapshots import are_equal, snapshot
+from marl.envs.copying import are_equal, snapshot
 from marl.errors import UsageError, say
 
 MARKED = 'The environment has metadata["is_parallelizable"]'
@@ -25,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 class View(NamedTuple):
-    """All that an agent chooses its action by."""
+    """Everything that an agent chooses its action from."""
 
     observation: Any
     mask: Any
@@ -36,7 +35,7 @@ def has_finished(env: AECEnv, agent: Any) -> bool:
 
 
 def has_own_last(env: AECEnv) -> bool:
-    """Then `_cumulative_rewards` need not hold what `last()` returns."""
+    """Whether the environment overrides `last()`, so that `_cumulative_rewards` need not hold what it returns."""
     return type(env).last not in (AECEnv.last, parallel_to_aec_wrapper.last)
 
 
@@ -90,7 +89,7 @@ class _Play(ParallelEnv):
         self._pass_on(outcome)
 
     def _pass_on(self, outcome: Outcome) -> None:
-        """To the next mover. Those who have finished take, on the way, the empty step that removes them."""
+        """Go on to the next agent that can move. Finished agents on the way take the empty step that removes them."""
         env = self.aec_env
         while env.agents:
             agent = env.agent_selection
@@ -103,7 +102,7 @@ class _Play(ParallelEnv):
             self._ledger.leaves(agent)
 
     def _settle_early(self, agents: Iterable[Any]) -> None:
-        """Without waiting until they are selected."""
+        """Settle these agents' rewards now, without waiting until they are selected."""
         if not self._has_own_last:
             owed = accumulated(self.aec_env)
             for agent in agents:
@@ -138,7 +137,7 @@ class _Play(ParallelEnv):
 
 
 class Turns(_Play):
-    """Its `agents` is the one to move. All the others are `waiting`, and are observed."""
+    """One step is one move. `agents` holds only the mover. All the others are in `waiting`, and are observed too."""
 
     lists_waiting = True
 
@@ -214,18 +213,18 @@ class Cycles(_Play):
         env = self.aec_env
         for agent in to_move:
             if agent in env.agents and not has_finished(env, agent):
-                raise _has_turns(f"{mover} is to move again before {agent} has moved")
+                raise _wrongly_marked(f"{mover} is to move again before {agent} has moved")
 
     def _require_unchanged(self, mover: Any) -> None:
         shown = self._shown[mover]
         now = self.view_of(mover)
         if shown.mask is not None and not are_equal(shown.mask, now.mask):
-            raise _has_turns(f"the action mask of {mover} has changed within a cycle")
+            raise _wrongly_marked(f"the action mask of {mover} has changed within a cycle")
         if not are_equal(shown.observation, now.observation):
             _say_stale()
 
 
-def _has_turns(evidence: str) -> UsageError:
+def _wrongly_marked(evidence: str) -> UsageError:
     return UsageError(f"{MARKED}, but {evidence}. Remove that key, and it is played by turns.")
 
 

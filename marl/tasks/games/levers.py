@@ -8,7 +8,8 @@ from marl.batches import as_type
 from marl.envs.batched import BatchOptions
 from marl.tasks.games.game import Game, draw_buttons
 
-AGENTS, IDS = 5, 500
+AGENTS = 5
+IDS = 500
 
 
 class Levers(Game):
@@ -17,7 +18,6 @@ class Levers(Game):
     All get the share of distinct levers. Silent, the best is 1 - C(400, 5) / C(500, 5) = 0.674.
     """
 
-    name, about = "marl/levers-v0", "five strangers must each pull a different lever"
     ends_by_termination = True
 
     def __init__(self, options: BatchOptions) -> None:

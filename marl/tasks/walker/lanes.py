@@ -29,7 +29,9 @@ ONE_LANE = "MARL_ONE_LANE"  # set in the process that compiles for a GPU, where 
 WARP = 32  # threads; their cells lie side by side, so that they load together
 _SIMD = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 WIDTH, CELL = (1, WARP) if ONE_LANE in os.environ else (_SIMD, _SIMD)  # results do not depend on either
-FLOATS, BITS, INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(1), WIDTH), ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+BITS = ir.VectorType(ir.IntType(1), WIDTH)
+INDEX = ir.IntType(32)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,7 +72,9 @@ def register(*kinds: type[Native]) -> None:
 
 
 register(LanesType, MaskType, VectorType)
-LANES, MASK, VEC = LanesType(), MaskType(), VectorType(2)
+LANES = LanesType()
+MASK = MaskType()
+VEC = VectorType(2)
 
 Lanes: TypeAlias = Annotated[Any, LANES]  # a float32 for each copy; plain numbers convert to it
 Mask: TypeAlias = Annotated[Any, MASK]  # a bool for each copy
@@ -138,7 +142,10 @@ def _llvm(name: str) -> Callable[..., Any]:
 
 
 def _arithmetic(instruction: str) -> Callable[..., Any]:
-    """With no fast-math flags. Even fusing a multiply and an add makes fresh and cached code round differently."""
+    """Emit an instruction with no fast-math flags.
+
+    Even a fused multiply-add rounds fresh and cached code differently.
+    """
     return lambda builder, *values: getattr(builder, instruction)(*values)
 
 
@@ -157,7 +164,7 @@ def _each(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _dot(builder: Any, first: Any, second: Any) -> Any:
-    """Two running sums, which halves how long the last product waits."""
+    """Emit a dot product as two running sums, which halves how long the last product waits."""
     sums: list[Any] = []
     for k in range(first.type.count):
         term = builder.fmul(builder.extract_value(first, k), builder.extract_value(second, k))

@@ -3,8 +3,7 @@
 from marl.tasks.walker.bodies import coast, first_moving, hull_of, place
 from marl.tasks.walker.constants import DT, GRAVITY
 from marl.tasks.walker.contacts import find_contacts, measure_walkers
-from marl.tasks.walker.corrections import correct_positions
-from marl.tasks.walker.impacts import stop_at_ground
+from marl.tasks.walker.corrections import correct_positions, stop_at_ground
 from marl.tasks.walker.lanes import kernel, vec, where
 from marl.tasks.walker.solver import solve_velocities
 from marl.tasks.walker.world import World
@@ -15,7 +14,8 @@ def step(world: World) -> None:
     moving = range(first_moving(world), hull_of(world.walker_count))
     for index in moving:
         body = world.bodies[index]
-        body.start, body.start_angle = body.position, body.angle
+        body.start = body.position
+        body.start_angle = body.angle
         body.velocity = where(body.present, body.velocity + vec(0, GRAVITY * DT), vec(0, 0))
     for number in range(world.walker_count):
         hull = world.bodies[hull_of(number)]

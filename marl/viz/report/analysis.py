@@ -11,8 +11,7 @@ import numpy as np
 from marl.config.files import check_version
 from marl.runs.logs import MALFORMED
 from marl.viz.charts import COLOURS, GREY, LARGE, Chart
-from marl.viz.report.markup import Grid, pictured, tag
-from marl.viz.report.tables import Table
+from marl.viz.report.markup import Grid, Table, pictured, tag
 
 FILE = Path("analysis", "analysis.json")
 _CONDITIONS = {
@@ -49,11 +48,12 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
         for name, condition in result["returns"].items():
             own = _of(team, condition)
             low, high = own["change_interval"]
-            change = f" ({own['change']:+.3g}; 95% interval {low:.3g} to {high:.3g})" * (name != "intact")
+            change = "" if name == "intact" else f" ({own['change']:+.3g}; 95% interval {low:.3g} to {high:.3g})"
             rows[_labelled(team, _CONDITIONS[name])] = f"{own['mean_return']:.4g}{change}"
     shares = enumerate(result["rounds_changed"], 1)
     rows["decisions changed"] = ", ".join(f"{share:.0%} by round {turn}" for turn, share in shares)
-    agents, influence = result["agents"], np.array(result["influence"])
+    agents = result["agents"]
+    influence = np.array(result["influence"])
     strongest = [divmod(each, len(agents)) for each in np.argsort(-influence, axis=None)[:3] if influence.flat[each]]
     rows["most influence"] = (
         ", ".join(f"{agents[j]} on {agents[i]} {influence[i, j]:.2g}" for i, j in strongest) or "none"
@@ -66,7 +66,7 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _teams(result: Mapping[str, Any]) -> list[str | None]:
-    """Whose returns are shown: each rival's, or as None the one team's."""
+    """Return the teams whose returns are shown. A run of one team gives [None]."""
     return list(result["returns"]["intact"].get("by_team", [None]))[: len(COLOURS)]
 
 
@@ -112,7 +112,8 @@ def _with_errors(team: str | None, conditions: Iterable[Mapping[str, Any]]) -> t
 
 
 def _returns(figure: Any, result: Mapping[str, Any]) -> None:
-    axes, names = figure.subplots(), [_CONDITIONS[name] for name in result["returns"]]
+    axes = figure.subplots()
+    names = [_CONDITIONS[name] for name in result["returns"]]
     for team, colour in zip(_teams(result), COLOURS, strict=False):
         means, errors = _with_errors(team, result["returns"].values())
         axes.axvline(means[0], color=GREY, linewidth=0.8, linestyle="--")
@@ -152,7 +153,8 @@ def _readable(figure: Any, result: Mapping[str, Any]) -> None:
 
 
 def _attention(figure: Any, result: Mapping[str, Any]) -> None:
-    weights, agents = result["attention"], result["agents"]
+    weights = result["attention"]
+    agents = result["agents"]
     panels = figure.subplots(1, len(weights), squeeze=False)[0]
     for axes, values in zip(panels, weights.values(), strict=True):
         image = axes.imshow(values, "Blues", aspect="auto", interpolation="nearest", vmin=0, vmax=1)

@@ -1,15 +1,26 @@
-"""A report's page, as HTML in which anything that is not already markup is escaped."""
+"""A report's parts, and how they are written: the page as HTML, and its tables as CSV and LaTeX too.
 
+Whatever a user has named is escaped, so it stays text in all three.
+"""
+
+import csv
 import html
+import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from marl.viz.charts import Chart, colour
-from marl.viz.report.tables import Table
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}"}
+_LATEX |= {"[": "{[}", "*": "{*}", "`": r"\textasciigrave{}"}  # after a row's end, the first two would be its options
+_LATEX |= dict.fromkeys(map(chr, [*range(32), 127]), " ")
 
 _STYLE = """
 :root { color-scheme: light dark; --paper: #f6f8fa; --card: #fff; --ink: #1d2630; --faint: #617184; --line: #dde3ea }
@@ -33,6 +44,47 @@ tr + tr { border-top: 1px solid var(--line) }
 .settings { columns: 300px; font: 13px/1.6 ui-monospace, monospace }
 i { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin-right: 5px }
 """
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    rows: Sequence[Sequence[Any]]  # as people read them
+    headings: Sequence[str] = ()  # without them, each row is a name and a value
+    data: Sequence[Mapping[str, Any]] | None = None  # the same for programs, with nothing rounded
+
+    def csv(self) -> str:
+        data = self.data or [dict(zip(self.headings or ("name", "value"), row, strict=True)) for row in self.rows]
+        flat = [dict(_flattened(row)) for row in data]
+        text = io.StringIO()
+        columns = list(dict.fromkeys(name for row in flat for name in row))
+        lines: list[list] = [columns, *([row.get(name) for name in columns] for row in flat)]
+        csv.writer(text).writerows([map(_for_a_spreadsheet, line) for line in lines])
+        return text.getvalue()
+
+    def latex(self) -> str:
+        """Return the table as LaTeX, which needs the package booktabs."""
+        lines = [" & ".join(map(_for_latex, row)) + r" \\" for row in (self.headings, *self.rows) if row]
+        if self.headings:
+            lines.insert(1, r"\midrule")
+        begin = rf"\begin{{tabular}}{{{'l' * (len(self.headings) or 2)}}}"
+        return "\n".join([begin, r"\toprule", *lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _flattened(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a nested row's values under names joined by slashes. A list is an interval, and becomes low and high."""
+    for name, value in row.items():
+        if isinstance(value, list):
+            value = dict(zip(("low", "high"), value, strict=True))
+        yield from _flattened(value, f"{prefix}{name}/") if isinstance(value, Mapping) else [(prefix + name, value)]
+
+
+def _for_a_spreadsheet(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _for_latex(cell: Any) -> str:
+    return str(cell).translate(str.maketrans(_LATEX)).replace("--", "-{}-")
 
 
 class Markup(str):
@@ -77,7 +129,7 @@ def _exports(part: Any) -> Iterator[Chart | Table]:
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """In an attribute's name, `_` stands for `-`."""
+    """Return an HTML element with its children escaped. In an attribute's name, `_` stands for `-`."""
     written = "".join(f' {key.strip("_").replace("_", "-")}="{html.escape(str(v))}"' for key, v in attributes.items())
     return Markup(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{_html([*children])}</{name}>"))
 
@@ -112,11 +164,14 @@ def key(index: int, text: str) -> Markup:
 
 
 def pictured(chart: Chart, path: Path, page_folder: Path, **attributes: Any) -> Shown:
-    """For a chart that is already a file, and need not be drawn at every refresh."""
+    """Show a chart from the file that it was saved to, so that it is not drawn again at every refresh."""
     image = tag("img", src=address(path, page_folder), alt=chart.name, **attributes)
     return Shown(chart, tag("figure", image, tag("figcaption", chart.title)))
 
 
 def address(path: Path, page_folder: Path) -> str:
-    """Relative, so that a folder can be moved. The dot keeps a name with a colon from being read as a scheme."""
+    """Return a link to `path` that is relative, so that a folder can be moved.
+
+    The leading dot keeps a name with a colon from being read as a scheme.
+    """
     return "./" + quote(os.fsencode(Path(os.path.relpath(path.resolve(), page_folder.resolve())).as_posix()))
