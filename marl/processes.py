@@ -17,10 +17,10 @@ _SIGTERM = 15
 
 
 def usable_cores() -> int:
-    """The number of cores that this process may run on. A container's CPU quota does not lower it."""
-    if hasattr(os, "sched_getaffinity"):  # only Linux has it
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The number of cores that this process may use, within its affinity and any container's quota."""
+    import loky  # which takes a while, and most commands never ask
+
+    return loky.cpu_count()
 
 
 def free_memory() -> int:
