@@ -57,12 +57,14 @@ def in_numpy(tree: Any) -> Any:
 
 
 def take(array: Array, rows: Any) -> Array:
-    """`array[rows]`. For rows given by number, each library has a way that is several times as quick."""
+    """`array[rows]`. For rows given by number, numpy has a way that is several times as quick."""
+    if type(rows) is not np.ndarray or rows.dtype == bool:
+        return array[rows]
     if type(array) is np.ndarray:
-        by_number = type(rows) is np.ndarray and rows.dtype != bool and array.flags.c_contiguous
-        return array.take(rows, 0) if by_number else array[rows]
-    by_number = type(rows) is type(array) and rows.ndim == 1 and rows.element_size() == 8
-    return array.index_select(0, rows) if by_number else array[rows]
+        return array.take(rows, 0) if array.flags.c_contiguous else array[rows]
+    if array.is_cpu and not array.requires_grad:
+        return library_of(array).from_numpy(take(array.numpy(), rows))
+    return array[rows]
 
 
 def where_rows(holds: Array, old: Array, new: Array) -> Array:

@@ -1,7 +1,6 @@
 """What differs between operating systems: the cores and memory of this process, and starting and stopping others."""
 
 import ctypes
-import os
 import signal
 import subprocess
 import sys

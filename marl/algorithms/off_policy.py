@@ -136,7 +136,9 @@ class OffPolicy(Algorithm):
                 self.follow(budget.progress_at(settings.warmup + self.counts["updates"] / settings.update_ratio))
                 if settings.random_shift and self.actor.spec.convolved:
                     batch = randomly_shifted(batch, settings.random_shift, self.rng)
-                metrics = self.update(batch.to(self.actor.device))
+                metrics = self.update(
+                    batch if self.capturable else batch.to(self.actor.device)
+                )  # a capture reads numpy sooner
                 self.counts["updates"] += 1
                 yield metrics
 

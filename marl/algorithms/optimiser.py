@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
@@ -64,9 +65,7 @@ class Optimiser(Stateful):
         self._limit = max_grad_norm
         self._parameters = list(module.parameters())
         self._learned = [parameter for parameter in self._parameters if parameter.requires_grad]
-        # As tensors, these can change under a capture.
-        self._counter = self.exp_avg.new_zeros(())
-        self._rate = self.exp_avg.new_zeros(())
+        self._counter = self.exp_avg.new_zeros(())  # the steps, as Adam takes them
         self._fault = self.exp_avg.new_zeros(2)  # off the CPU: the first loss and length that were not finite
         self._routine_step: Callable[..., None] | None = None
         # On a gradient, it keeps the moments of a dead unit from decaying into denormal numbers, which are slow.
@@ -97,17 +96,15 @@ class Optimiser(Stateful):
     def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> None:
         """A NaN raises, and never reaches the weights."""
         self._counter.fill_(self.steps)
-        self._rate.fill_(learning_rate)
         self.steps += 1
-        weights = self.weights.get()  # a graph would not notice a parameter that has moved
-        if weights.is_cpu:
-            self._step(loss, gradient)
+        self.weights.get()  # a graph would not notice a parameter that has moved
+        if gradient.is_cpu:
+            self._step(loss, gradient, learning_rate)
             return
         if self._routine_step is None:
             self._routine_step = capture(self._step, gradient.device, changes=self._changing())
-        (self._routine_step if self._is_routine else self._step)(
-            torch.as_tensor(loss).reshape(()).to(gradient), gradient
-        )
+        step = self._routine_step if self._is_routine else self._step
+        step(torch.as_tensor(loss).reshape(()).to(gradient), gradient, gradient.new_full((), learning_rate))
         if not self.is_checked_later:
             self.require_finite()
 
@@ -123,21 +120,23 @@ class Optimiser(Stateful):
     def _changing(self) -> list[Tensor]:
         return [self.weights.vector, self.exp_avg, self.exp_avg_sq, self._counter, self._fault]
 
-    def _step(self, loss: Any, gradient: Tensor) -> None:
-        length = gradient.dot(gradient).sqrt()
-        gradient = self._screened(loss, length, gradient)
+    def _step(self, loss: Any, gradient: Tensor, learning_rate: float | Tensor) -> None:
+        gradient, length = self._screened(loss, gradient)
         if self._limit is not None:
             lengths = length if self._teams == 1 else self._lengths_by_team(gradient)
-            gradient = gradient * (self._limit / lengths.nan_to_num()).clamp(max=1)
-        self._descend(self.weights.vector, gradient + self._tiny)
+            gradient *= self._limit / lengths.clip(min=self._limit)
+        self._descend(self.weights.vector, gradient.add_(self._tiny), learning_rate)
 
-    def _screened(self, loss: Any, length: Tensor, gradient: Tensor) -> Tensor:
-        """On the CPU a NaN raises at once. Elsewhere it is noted, and from then on the gradient is zero."""
+    def _screened(self, loss: Any, gradient: Tensor) -> tuple[Tensor, Any]:
+        """The gradient and its length. On the CPU a NaN raises. Elsewhere it is noted, and from then on both are 0."""
+        square = gradient.dot(gradient)
         if gradient.is_cpu:
-            self._require_finite(float(loss), float(length))
-            return gradient
-        self._fault.copy_(torch.stack([loss, length]).where(self._fault.isfinite().all(), self._fault))
-        return gradient.where(self._fault.isfinite().all(), 0)
+            length = np.sqrt(square.item())
+            self._require_finite(float(loss), length)
+            return gradient, length
+        self._fault.copy_(torch.stack([loss, square.sqrt()]).where(self._fault.isfinite().all(), self._fault))
+        is_sound = self._fault.isfinite().all()
+        return gradient.where(is_sound, 0), square.sqrt().where(is_sound, 0)
 
     def _require_finite(self, loss: float, length: float) -> None:
         if not math.isfinite(loss + length):
@@ -148,6 +147,6 @@ class Optimiser(Stateful):
         """For each weight. One team's large gradient must not shrink another's."""
         return gradient.new_zeros(self._teams + 1).index_add_(0, self._team_of, gradient.square()).sqrt()[self._team_of]
 
-    def _descend(self, weights: Tensor, gradient: Tensor) -> None:
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         tensors: Any = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq], [], [self._counter]
-        adam(*tensors, lr=self._rate, beta2=self._square_decay, **_ADAM)
+        adam(*tensors, lr=learning_rate, beta2=self._square_decay, **_ADAM)

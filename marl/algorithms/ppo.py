@@ -22,7 +22,7 @@ from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.updater import Losses, Metrics
-from marl.batches import Batch, as_tensors, map_arrays
+from marl.batches import Batch, as_tensors, map_arrays, take
 from marl.capture import rounded_up
 from marl.config.options import FRACTION, NONE, NOT_NEGATIVE, POSITIVE, SCHEDULE, SWITCH, count, option
 from marl.config.settings import Config
@@ -228,10 +228,11 @@ class PPO(OnPolicy):
 
     def _minibatches(self, batch: PPOBatch, trajectory: Trajectory) -> Iterator["PPOMinibatch"]:
         table = trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)
+        is_padded = self.actor.can_be_captured
         for _ in range(self.settings.epochs):
             shuffled = table[self.rng.permutation(len(table))]
             for rows in np.array_split(shuffled, min(self.settings.minibatches, len(table))):
-                yield PPOMinibatch(batch, rows, is_padded=self.actor.can_be_captured)
+                yield PPOMinibatch(batch, rows, is_padded)
 
     def _waits_for_a_reward(self, trajectory: Trajectory) -> bool:
         """Without one, advantages are the critic's noise. Standardised, that can lead away from every reward.
@@ -289,11 +290,13 @@ class PPOMinibatch:
         if self.is_padded and (missing := rounded_up(len(table)) - len(table)):
             table = np.concatenate([table, np.full((missing, table.shape[1]), PADDING)])
         rows = table.T.ravel()
-        rows, is_real = as_tensors((rows.clip(0), rows != PADDING), batch.samples.device)
+        is_real = as_tensors(rows != PADDING, batch.samples.device)
+        if not is_real.is_cpu:
+            rows = as_tensors(rows, is_real.device)
         picked = replace(batch, state={}, critic_state={})[rows]
         picked.features.alive &= is_real[:, None]  # nobody is alive in the padding, so it adds nothing
         states = batch.state, batch.critic_state
-        picked.state, picked.critic_state = map_arrays(lambda part: part[rows[: len(table)]], states)
+        picked.state, picked.critic_state = map_arrays(lambda part: take(part, rows[: len(table)]), states)
         return (picked,)
 
 

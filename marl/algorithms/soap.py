@@ -88,7 +88,7 @@ class Soap(Optimiser):
     def _changing(self) -> list[Tensor]:
         return super()._changing() + [each for layer in self._layers for each in layer.covariances]
 
-    def _descend(self, weights: Tensor, gradient: Tensor) -> None:
+    def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         torch.index_select(gradient, 0, self._order, out=self._gradient)
         turns = not self._is_routine
         for layer, own, _ in self._views:
@@ -96,7 +96,7 @@ class Soap(Optimiser):
             if turns:
                 layer.turn(layer.of(self.exp_avg), layer.of(self.exp_avg_sq))
             layer.rotate(own)
-        super()._descend(self._change.zero_(), self._gradient)
+        super()._descend(self._change.zero_(), self._gradient, learning_rate)
         for layer, _, change in self._views:
             layer.rotate_back(change)
         weights.index_add_(0, self._order, self._change)

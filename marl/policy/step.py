@@ -152,13 +152,16 @@ class Step(nn.Module):
         return after, after.actions, record
 
     def holds(self, carry: Carry, percept: Percept) -> Tensor:
-        """[copy]: the action is repeated. A team decides early when agents come, go or wait, or a mask says no."""
+        """[copy]: the action is repeated. A team decides early when agents come, go or wait, or a mask says no.
+
+        It takes numpy arrays too, so that a collector can ask on every step at next to no cost.
+        """
         seen, layout = percept.seen, self.actor.spec.layout
         is_over = (carry.remaining <= percept.elapsed) | (seen.alive != carry.present)
         is_over = is_over | seen.waiting | percept.departed
         if layout.heads:
             is_forbidden = (layout.one_hots(carry.actions) > 0) & ~seen.masks
-            is_over = is_over | is_forbidden.flatten(2).any(2)
+            is_over = is_over | is_forbidden.any(3).any(2)
         return ~is_over.any(1)
 
     def shares(self, rewards: Tensor, present: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The loop that plays a batch of copies, on the CPU or a GPU. Training, workers and evaluation all use it.
 
-Every decision is made for every copy, on tensors of one shape. A mask says which copies are still playing.
+Every decision is made for every copy, on arrays of one shape. A mask says which copies are still playing.
 """
 
 import math
@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from marl.batches import Array, as_tensors, library_of, map_arrays
 from marl.envs.batched import TimeStep
 from marl.envs.spec import EnvSpec, Observation
 from marl.policy.step import Carry, Percept, Record
@@ -47,29 +47,36 @@ class CollectRequest:
 
 
 class Arena(Stateful, ABC):
-    """An environment as the collector sees it: tensors with a row for every copy, and `which` [copy] as a mask."""
+    """An environment as the collector sees it: a row for every copy, and a mask `which` [copy] of those that work.
+
+    Its arrays are the environment's own kind: numpy on the host, and tensors on a GPU.
+    """
 
     env: Any
     is_remote: bool  # to read anything from it means waiting, so the collector looks only after many decisions
+
+    @abstractmethod
+    def placed(self, tree: Any) -> Any:
+        """Arrays or tensors as its own kind."""
 
     @property
     def spec(self) -> EnvSpec:
         return self.env.spec
 
     @abstractmethod
-    def begin(self, which: Tensor, seen: Observation) -> Observation:
+    def begin(self, which: Array, seen: Observation) -> Observation:
         """`seen`, with a new episode in those copies."""
 
     @abstractmethod
-    def advance(self, which: Tensor, actions: Tensor, so_far: TimeStep) -> TimeStep:
+    def advance(self, which: Array, actions: Array, so_far: TimeStep) -> TimeStep:
         """Step those copies with encoded actions, and add their rewards to those `so_far`. The rest stand still."""
 
     @abstractmethod
-    def finish(self, which: Tensor) -> None:
+    def finish(self, which: Array) -> None:
         """The episodes of those copies have just ended."""
 
     @abstractmethod
-    def watch(self, record: Record, playing: Tensor, at_random: bool) -> None:
+    def watch(self, record: Record, playing: Array, at_random: bool) -> None:
         """Called with each decision, before it is carried out."""
 
     @abstractmethod
@@ -100,12 +107,13 @@ class Collector(Stateful):
         self._follow = arena.captured(self._followed)
         self._begin = arena.captured(self._begun)
 
-        self._numbers = torch.arange(copies, device=actor.device) + first_copy
-        self._everyone = torch.ones(copies, dtype=torch.bool, device=actor.device)
+        self._numbers = arena.placed(np.arange(copies) + first_copy)
+        self._everyone = arena.placed(np.ones(copies, bool))
+        nobody = np.zeros((copies, len(arena.spec.agents)), bool)
+        no_rewards = nobody.astype(np.float32)
+        self._nothing = arena.placed((no_rewards, nobody, nobody, nobody[:, 0]))  # no rewards, and no endings
         self._carry = self._step.start(copies)
-        nobody = torch.zeros_like(self._carry.present)
-        self._nothing = nobody.float(), nobody, nobody, ~self._everyone  # no rewards, and no endings
-        self._percept = Percept(arena.spec.blank(copies).to(actor.device), nobody.float(), nobody, self._repeat)
+        self._percept = arena.placed(Percept(arena.spec.blank(copies), no_rewards, nobody, self._repeat))
         self.restart()
 
     def collect(self, request: CollectRequest) -> Rollout:
@@ -114,7 +122,7 @@ class Collector(Stateful):
         recorder = Recorder(self._step, self._numbers, self._bonus)
         episodes = [Episodes.blank(0, len(self.arena.spec.agents))]
         playing = self._everyone
-        wanted = self._numbers.new_full((), request.steps)  # the steps that are still to be taken
+        wanted = self.arena.placed(np.array(request.steps))  # the steps that are still to be taken
         taken = decisions = 0
         while True:
             for _ in range(self._decisions_before_looking(request, taken, decisions)):
@@ -136,12 +144,12 @@ class Collector(Stateful):
         )
 
     def play_a_decision(
-        self, playing: Tensor, wanted: Tensor, at_random: bool, recorder: Recorder
-    ) -> tuple[Tensor, Tensor]:
+        self, playing: Array, wanted: Array, at_random: bool, recorder: Recorder
+    ) -> tuple[Array, Array]:
         """Returns the copies that play on, and the steps that are still wanted."""
         record = self._decide(playing, at_random)
         outcome, self._percept, playing_on, wanted = self._follow(self._carry, self._percept, playing, wanted)
-        self.exploration.reset(outcome.ended & playing_on)
+        self._reset_exploration(outcome.ended & playing_on)
         recorder.add(playing, record, self._carry, outcome)
         return playing_on, wanted
 
@@ -165,26 +173,29 @@ class Collector(Stateful):
         self.arena.finish(kept)
         return Episodes.concatenate(self.arena.take_episodes())
 
-    def restart(self, which: Tensor | None = None) -> None:
+    def restart(self, which: Array | None = None) -> None:
         """Begin a new episode in those copies, or in all."""
         which = self._everyone if which is None else which
         self._percept = self._begin(which, self._percept)
-        self.exploration.reset(which)
+        self._reset_exploration(which)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # They are restored in place, and their parts may share memory.
-        self._carry = self._carry.map(torch.clone)
-        self._percept = self._percept.map(torch.clone)
+        self._carry, self._percept = map_arrays(_own_copy, (self._carry, self._percept))
         super().load_state_dict(state)
 
-    def _decide(self, playing: Tensor, at_random: bool) -> Record:
+    def _reset_exploration(self, which: Array) -> None:
+        if self.arena.is_remote or which.any():
+            self.exploration.reset(as_tensors(which, self._step.actor.device))
+
+    def _decide(self, playing: Array, at_random: bool) -> Record:
         self._carry, _, record = (self._random_player if at_random else self._player)(self._carry, self._percept)
         self.arena.watch(record, playing, at_random)
         return record
 
     def _followed(
-        self, carry: Carry, percept: Percept, playing: Tensor, wanted: Tensor
-    ) -> tuple[TimeStep, Percept, Tensor, Tensor]:
+        self, carry: Carry, percept: Percept, playing: Array, wanted: Array
+    ) -> tuple[TimeStep, Percept, Array, Array]:
         """Carry a decision out. Returns what it led to, and the next `percept`, `playing` and `wanted`."""
         outcome, steps = self._held(carry, percept, playing)
         self.arena.finish(outcome.ended)
@@ -193,11 +204,12 @@ class Collector(Stateful):
         percept = self._begun(restarting, Percept.after(outcome, self._repeat))
         return outcome, percept, (playing & ~outcome.ended) | restarting, wanted
 
-    def _held(self, carry: Carry, percept: Percept, playing: Tensor) -> tuple[TimeStep, Tensor]:
+    def _held(self, carry: Carry, percept: Percept, playing: Array) -> tuple[TimeStep, Array]:
         """Step each copy for as long as its action holds, and count the steps.
 
         A copy that must decide early waits for the others, so that the policy runs once for all of them.
         """
+        carry = self.arena.placed(replace(carry, history=None, state={}))  # type: ignore[arg-type]
         outcome = self.arena.advance(playing, carry.actions, TimeStep(percept.seen, *self._nothing))
         holding, steps = playing, playing.sum()
         for elapsed in range(1, self._repeat):
@@ -208,7 +220,7 @@ class Collector(Stateful):
             steps = steps + holding.sum()
         return outcome, steps
 
-    def _begun(self, which: Tensor, percept: Percept) -> Percept:
+    def _begun(self, which: Array, percept: Percept) -> Percept:
         if not (self.arena.is_remote or which.any()):
             return percept
         return replace(percept, seen=self.arena.begin(which, percept.seen), departed=percept.departed | which[:, None])
@@ -219,3 +231,7 @@ class Collector(Stateful):
         room = min(request.steps_until_a_change(taken) / (len(self._numbers) * self._repeat), PACKED_EVERY)
         # Nobody knows when the last episode will end. Doubling wastes less than half on copies that only wait.
         return max(1, math.ceil(min(room, made) if request.whole_episodes else room))
+
+
+def _own_copy(array: Array) -> Array:
+    return library_of(array).asarray(array, copy=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.batches import Batch, in_numpy, leaves_of, map_arrays, where_rows
+from marl.batches import Batch, as_tensors, in_numpy, leaves_of, map_arrays, where_rows
 from marl.capture import capture
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.device import DeviceEnv
@@ -105,6 +105,9 @@ class DeviceArena(Arena):
         self._watcher = watcher
         self._events: list[Any] = []
         self._finite = torch.ones(2, dtype=torch.bool, device=device)  # all from the policy; all from the environment
+
+    def placed(self, tree: Any) -> Any:
+        return as_tensors(tree, self._device)
 
     def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def with_events(*arguments: Any) -> tuple[Any, list[Any]]:

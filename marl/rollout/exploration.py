@@ -119,7 +119,12 @@ class Player:
         if self._noise is None or network.is_random(exploration.deterministic):
             self._noise = network.draw_noise(copies, exploration.rng, exploration.deterministic)
         results = self._run(carry, percept, StepNoise(self._noise, exploration.draw(copies)))
-        return map_arrays(Tensor.clone, results) if self._is_captured else results  # or the next call overwrites them
+        return map_arrays(_kept, results) if self._is_captured else results
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """Safe from the capture's next call."""
+    return tensor.clone() if tensor.numel() else tensor
 
 
 def require_finite(record: Record) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from marl.batches import Array, as_tensors, in_numpy
 from marl.envs.batched import BatchedEnv, TimeStep
@@ -40,7 +38,7 @@ class EpisodeStatistics(Stateful):
         self.camera.start(copies, self._started)
         self._started += len(copies)
 
-    def listen(self, record: Record, playing: Tensor, at_random: bool) -> None:
+    def listen(self, record: Record, playing: np.ndarray, at_random: bool) -> None:
         """Call on every decision."""
         self.camera.listen(record.inputs, record.state, record.noise, at_random)
 
@@ -81,16 +79,20 @@ class HostArena(Arena):
             self.saved = (*self.saved, "_opposition")
             statistics.hidden = self._opposition.hidden
 
-    def begin(self, which: Tensor, seen: Observation) -> Observation:
-        copies = _numbers_of(which)
+    def placed(self, tree: Any) -> Any:
+        return in_numpy(tree)
+
+    def begin(self, which: np.ndarray, seen: Observation) -> Observation:
+        copies = which.nonzero()[0]
         new = self.env.begin(copies)
         self.statistics.start(copies)
         return _merged(new if self._opposition is None else self._opposition.begun(copies, new), copies, seen)
 
-    def advance(self, which: Tensor, actions: Tensor, so_far: TimeStep) -> TimeStep:
-        copies, others = _numbers_of(which), self._opposition
-        flat = self.spec.layout.to_flat(in_numpy(actions).take(copies, 0))
-        present = in_numpy(so_far.observation.alive).take(copies, 0)
+    def advance(self, which: np.ndarray, actions: np.ndarray, so_far: TimeStep) -> TimeStep:
+        copies = which.nonzero()[0]
+        others = self._opposition
+        flat = self.spec.layout.to_flat(actions.take(copies, 0))
+        present = so_far.observation.alive.take(copies, 0)
         if others is not None:
             flat = others.with_their_actions(copies, flat)
             present = others.present(copies)
@@ -98,19 +100,19 @@ class HostArena(Arena):
         self.statistics.count(copies, present, new)
         if others is not None:
             new = others.stepped(copies, new)
-        rewards = in_numpy(so_far.rewards).take(copies, 0) + new.rewards
-        endings = (new.terminated, so_far.terminated), (new.truncated, so_far.truncated), (new.ended, so_far.ended)
         return TimeStep(
-            _merged(new.observation, copies, so_far.observation),
-            _scattered(rewards, copies, so_far.rewards),
-            *[_scattered(flags, copies, old) if np.count_nonzero(flags) else old for flags, old in endings],
+            observation=_merged(new.observation, copies, so_far.observation),
+            rewards=_scattered(so_far.rewards.take(copies, 0) + new.rewards, copies, so_far.rewards),
+            terminated=_scattered(new.terminated, copies, so_far.terminated),
+            truncated=_scattered(new.truncated, copies, so_far.truncated),
+            ended=_scattered(new.ended, copies, so_far.ended),
         )
 
-    def finish(self, which: Tensor) -> None:
-        if len(copies := _numbers_of(which)):
+    def finish(self, which: np.ndarray) -> None:
+        if len(copies := which.nonzero()[0]):
             self._finished.append(self.statistics.finish(copies))
 
-    def watch(self, record: Record, playing: Tensor, at_random: bool) -> None:
+    def watch(self, record: Record, playing: np.ndarray, at_random: bool) -> None:
         require_finite(record)
         self.statistics.listen(record, playing, at_random)
 
@@ -122,24 +124,18 @@ class HostArena(Arena):
         return self.statistics.camera.take_seconds()
 
 
-def _numbers_of(which: Tensor) -> np.ndarray:
-    return in_numpy(which).nonzero()[0]
-
-
 def _merged(new: Observation, copies: np.ndarray, old: Observation) -> Observation:
-    leaves = tuple(_scattered(rows, copies, whole) for rows, whole in zip(new.leaves, old.leaves, strict=True))
-    rest = [
-        (getattr(new, name), getattr(old, name)) for name in ("alive", "masks", "positions", "global_state", "waiting")
-    ]
-    return Observation(leaves, *[_scattered(rows, copies, whole) if rows.size else whole for rows, whole in rest])
+    if len(copies) == len(old.alive):
+        return new
+    return new.map(lambda rows, whole: _scattered(rows, copies, whole), old)
 
 
-def _scattered(rows: Array, copies: np.ndarray, old: Tensor) -> Tensor:
-    """`old`, with those rows for those copies. This is where an environment's arrays become tensors."""
-    if not old.is_cpu:
+def _scattered(rows: Array, copies: np.ndarray, old: Array) -> Array:
+    """`old`, with those rows for those copies. A VectorEnv's observations may be tensors on a GPU."""
+    if len(rows) == len(old):
+        return rows
+    if not isinstance(old, np.ndarray):
         return old.index_copy(0, *as_tensors((copies, rows), old.device))
-    if len(rows) == old.shape[0]:
-        return torch.from_numpy(rows)
-    whole = old.numpy().copy()
+    whole = old.copy()
     whole[copies] = rows
-    return torch.from_numpy(whole)
+    return whole

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marl import references
-from marl.batches import PLAIN, Batch, as_tensors, in_numpy, leaves_of, map_arrays, take
+from marl.batches import PLAIN, Array, Batch, as_tensors, in_numpy, leaves_of, library_of, map_arrays, take
 from marl.config.settings import Code
 from marl.envs.batched import TimeStep
 from marl.envs.spec import EnvSpec
@@ -58,37 +58,38 @@ class Bonus:
 
 
 @dataclass
-class _Row(Batch):
-    """One decision of every copy, and what it led to."""
+class _Rows(Batch):
+    """Decisions, and what they led to."""
 
-    playing: Tensor
+    copies: Array
+    playing: Array
     record: Record
-    actions: Tensor
-    rewards: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    ended: Tensor
-    next_leaves: tuple[Tensor, ...]  # only for a bonus
+    actions: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    ended: Array
+    next_leaves: tuple[Array, ...]  # only for a bonus
 
 
 class Recorder:
     """What no decision waits for is worked out here, for many decisions at a time."""
 
-    def __init__(self, step: Step, copies: Tensor, bonus: Bonus | None) -> None:
+    def __init__(self, step: Step, copies: Array, bonus: Bonus | None) -> None:
         self._step = step
         self._copies = copies
         self._bonus = bonus
-        self._rows: list[_Row] = []
+        self._rows: list[_Rows] = []
         self._afterwards: list[tuple[Carry, TimeStep]] = []
         self._packed: list[tuple[Trajectory, ActorInput]] = []
 
-    def add(self, playing: Tensor, record: Record, carry: Carry, outcome: TimeStep) -> None:
+    def add(self, playing: Array, record: Record, carry: Carry, outcome: TimeStep) -> None:
         """`carry` is that after the decision."""
         if len(self._rows) == PACKED_EVERY:
             self._pack(is_last=False)
         next_leaves = () if self._bonus is None else outcome.observation.leaves
         endings = outcome.terminated, outcome.truncated, outcome.ended
-        self._rows.append(_Row(playing, record, carry.actions, outcome.rewards, *endings, next_leaves))
+        self._rows.append(_Rows(self._copies, playing, record, carry.actions, outcome.rewards, *endings, next_leaves))
         self._afterwards.append((carry, outcome))
 
     def by_copy(self) -> tuple[Trajectory, ActorInput]:
@@ -100,20 +101,18 @@ class Recorder:
         return _sorted(parts, [part.copies for part in parts]), _sorted(next_inputs, copies_of_next)
 
     def _pack(self, is_last: bool) -> None:
-        rows = _joined(self._rows)
-        copies = self._copies.repeat(len(self._rows))
+        rows = self._joined(self._rows)
         needs_bootstrap = rows.ended | rows.truncated.any(1)
         needs_bootstrap[-len(self._copies) :] |= is_last
         needs_bootstrap &= rows.playing
         next_inputs = self._next_inputs(rows, needs_bootstrap)
         self._rows, self._afterwards = [], []
         if not rows.playing.all():
-            played = _places(rows.playing)
-            rows, copies, needs_bootstrap = rows[played], copies[played], needs_bootstrap[played]
+            rows, needs_bootstrap = _picked((rows, needs_bootstrap), np.flatnonzero(in_numpy(rows.playing)))
         record = rows.record
         alive = record.inputs.alive
         trajectory = Trajectory(
-            copies=copies,
+            copies=rows.copies,
             inputs=record.inputs,
             state=record.state,
             noise=record.noise,
@@ -132,30 +131,30 @@ class Recorder:
         )
         self._packed.append((trajectory, next_inputs))
 
-    def _next_inputs(self, rows: _Row, needs_bootstrap: Tensor) -> ActorInput:
+    def _next_inputs(self, rows: _Rows, needs_bootstrap: Tensor) -> ActorInput:
         """What the step would have decided from next, had the episode and the batch gone on."""
-        by_decision = needs_bootstrap.view(len(self._rows), -1)
-        decisions = _places(by_decision.any(1)).tolist() or [0]
-        needed = _places(torch.cat([by_decision[decision] for decision in decisions]))
-        joined = _joined([self._afterwards[decision] for decision in decisions])
-        carry, outcome = map_arrays(lambda part: take(part, needed), joined)
-        cut = _places(needs_bootstrap)
+        by_decision = in_numpy(needs_bootstrap).reshape(len(self._rows), -1)
+        decisions = np.flatnonzero(by_decision.any(1)).tolist() or [0]
+        needed = np.flatnonzero(by_decision[decisions])
+        carry, outcome = _picked(self._joined([self._afterwards[decision] for decision in decisions]), needed)
         before = rows.record.inputs
-        past = before.history.filled[cut], before.continues[cut]
-        return self._step.inputs(carry, Percept.after(outcome)).with_no_more_past(*past, outcome.truncated)
+        filled, continues = _picked((before.history.filled, before.continues), np.flatnonzero(by_decision))
+        return self._step.inputs(carry, Percept.after(outcome)).with_no_more_past(filled, continues, outcome.truncated)
+
+    def _joined(self, parts: list[Any]) -> Any:
+        """Trees as one, of tensors. This is far quicker than walking all the parts in step."""
+        columns = (column for column in zip(*map(leaves_of, parts), strict=True) if type(column[0]) not in PLAIN)
+        joined = map_arrays(lambda first: library_of(first).concatenate(next(columns)), parts[0])
+        return as_tensors(joined, self._step.actor.device)
 
 
-def _places(flags: Tensor) -> Tensor:
-    return flags.nonzero()[:, 0]
-
-
-def _joined(parts: list[Any]) -> Any:
-    """Trees of tensors as one. This is far quicker than walking all the parts in step."""
-    columns = (column for column in zip(*map(leaves_of, parts), strict=True) if type(column[0]) not in PLAIN)
-    return map_arrays(lambda _: torch.cat(next(columns)), parts[0])
+def _picked(tree: Any, rows: np.ndarray) -> Any:
+    first = leaves_of(tree)[0]
+    rows = rows if first.is_cpu else as_tensors(rows, first.device)
+    return map_arrays(lambda array: take(array, rows), tree)
 
 
 def _sorted(parts: list[Any], keys: list[Tensor]) -> Any:
     """The batches as one, in order of their rows' keys. Each array is joined in turn, which halves the peak memory."""
-    order = torch.cat(keys).argsort(stable=True)
-    return map_arrays(lambda *arrays: take(torch.cat(arrays), order), *parts)
+    order = np.argsort(in_numpy(torch.cat(keys)), stable=True)
+    return map_arrays(lambda *arrays: _picked(torch.cat(arrays), order), *parts)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from marl.batches import Batch
 from marl.envs.batched import BatchedEnv, TimeStep
@@ -61,10 +60,10 @@ class EpisodeMetrics(EpisodeStatistics):
         super().start(copies)
         self._details[copies] = Details.blank(len(copies))
 
-    def listen(self, record: Record, playing: Tensor, at_random: bool) -> None:
+    def listen(self, record: Record, playing: np.ndarray, at_random: bool) -> None:
         super().listen(record, playing, at_random)
         offers = were_sent(record.noise).numpy() & record.inputs.alive.numpy()[..., None]  # [copy, agent, round]
-        self._details.offers += offers.sum((1, 2)) * playing.numpy()
+        self._details.offers += offers.sum((1, 2)) * playing
 
     def count(self, copies: np.ndarray, acted: np.ndarray, timestep: TimeStep) -> None:
         super().count(copies, acted, timestep)

@@ -3,21 +3,21 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import marl
-from dataclasses import replace
-from marl.config.inspecting import PlayOptions
-from marl.evaluation import inspection
-from marl.seeds import Purpose, derive_seed
-from marl.viz.camera import Filming
 from marl.algorithms import Optimiser
 from marl.cli import main
+from marl.config.inspecting import PlayOptions
+from marl.evaluation import inspection
 from marl.rollout.pool import LocalPool
 from marl.rollout.replay import Replay
 from marl.runs import checkpoints, tensorfile
+from marl.seeds import Purpose, derive_seed
+from marl.viz.camera import Filming
 from marl.viz.report.comparison import grouped
 from marl.viz.report.record import Record
 from tests.fixtures.write import actions_in
