@@ -122,7 +122,8 @@ class Optimiser(Stateful):
 
     def _step(self, loss: Any, gradient: Tensor, learning_rate: float | Tensor) -> None:
         gradient, length = self._screened(loss, gradient)
-        if self._limit is not None:
+        # On the CPU it is known whether there is anything to clip. A GPU is not asked.
+        if self._limit is not None and (not gradient.is_cpu or length > self._limit):
             lengths = length if self._teams == 1 else self._lengths_by_team(gradient)
             gradient *= self._limit / lengths.clip(min=self._limit)
         self._descend(self.weights.vector, gradient.add_(self._tiny), learning_rate)
