@@ -229,6 +229,8 @@ class PPO(OnPolicy):
     def _minibatches(self, batch: PPOBatch, trajectory: Trajectory) -> Iterator["PPOMinibatch"]:
         table = trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)
         is_padded = self.actor.can_be_captured
+        if batch.samples.is_cpu:
+            batch = batch.numpy()  # the same memory, from which numpy picks rows in a third of the time
         for _ in range(self.settings.epochs):
             shuffled = table[self.rng.permutation(len(table))]
             for rows in np.array_split(shuffled, min(self.settings.minibatches, len(table))):
@@ -290,11 +292,10 @@ class PPOMinibatch:
         if self.is_padded and (missing := rounded_up(len(table)) - len(table)):
             table = np.concatenate([table, np.full((missing, table.shape[1]), PADDING)])
         rows = table.T.ravel()
-        is_real = as_tensors(rows != PADDING, batch.samples.device)
-        if not is_real.is_cpu:
-            rows = as_tensors(rows, is_real.device)
+        if isinstance(batch.samples, Tensor):
+            rows = as_tensors(rows, batch.samples.device)
         picked = replace(batch, state={}, critic_state={})[rows]
-        picked.features.alive &= is_real[:, None]  # nobody is alive in the padding, so it adds nothing
+        picked.features.alive &= (rows != PADDING)[:, None]  # nobody is alive in the padding, so it adds nothing
         states = batch.state, batch.critic_state
         picked.state, picked.critic_state = map_arrays(lambda part: take(part, rows[: len(table)]), states)
         return (picked,)

@@ -18,38 +18,45 @@ WIDEST = 1024  # a wider layer's eigenvectors would cost more than they save
 
 
 class _Layer(Stateful):
-    """A layer's part of a vector, as [group, output, input], with the bias as one more input."""
+    """A layer's part of the optimiser's vectors, as [group, output, input], with the bias as one more input."""
 
     saved = ("covariances", "bases")
 
-    def __init__(self, start: int, shape: torch.Size, device: torch.device) -> None:
-        self._place, self._shape = slice(start, start + shape.numel()), shape
+    def __init__(self, start: int, shape: torch.Size, gradient: Tensor, change: Tensor) -> None:
+        self._place = slice(start, start + shape.numel())
+        self._shape = shape
         # Each list has the outputs' side, and then the inputs'.
-        self.bases = [torch.eye(size, device=device).repeat(shape[0], 1, 1) for size in shape[1:]]
+        self.bases = [torch.eye(size, device=gradient.device).repeat(shape[0], 1, 1) for size in shape[1:]]
         self.covariances = [torch.zeros_like(basis) for basis in self.bases]
+        # To make these views anew on every step would take a tenth of its time.
+        self._gradient = self.of(gradient)
+        self._change = self.of(change)
+        self._gradient_transposed = self._gradient.mT
+        self._bases_transposed = [basis.mT for basis in self.bases]
 
     def of(self, vector: Tensor) -> Tensor:
         return vector[self._place].view(self._shape)
 
-    def measure(self, gradient: Tensor) -> None:
-        self.covariances[0].baddbmm_(gradient, gradient.mT, beta=DECAY)
-        self.covariances[1].baddbmm_(gradient.mT, gradient, beta=DECAY)
+    def measure(self) -> None:
+        self.covariances[0].baddbmm_(self._gradient, self._gradient_transposed, beta=DECAY)
+        self.covariances[1].baddbmm_(self._gradient_transposed, self._gradient, beta=DECAY)
 
     def turn(self, mean: Tensor, square: Tensor) -> None:
         """To the covariances' eigenvectors, taking Adam's moments along."""
         # On the CPU, which has float64. A GPU's solver would make the host wait too.
         new = [torch.linalg.eigh(each.cpu().double()).eigenvectors.to(each) for each in self.covariances]
-        left, right = new[0].mT @ self.bases[0], self.bases[1].mT @ new[1]
+        left = new[0].mT @ self.bases[0]
+        right = self.bases[1].mT @ new[1]
         mean.copy_(left @ mean @ right)
         square.copy_(left.square() @ square @ right.square())
         for basis, own in zip(self.bases, new, strict=True):
             basis.copy_(own)
 
-    def rotate(self, values: Tensor) -> None:
-        _multiply_into(values, torch.bmm(self.bases[0].mT, values), self.bases[1])
+    def rotate_gradient(self) -> None:
+        _multiply_into(self._gradient, torch.bmm(self._bases_transposed[0], self._gradient), self.bases[1])
 
-    def rotate_back(self, values: Tensor) -> None:
-        _multiply_into(values, torch.bmm(self.bases[0], values), self.bases[1].mT)
+    def rotate_change_back(self) -> None:
+        _multiply_into(self._change, torch.bmm(self.bases[0], self._change), self._bases_transposed[1])
 
 
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor) -> None:
@@ -75,11 +82,14 @@ class Soap(Optimiser):
             rows = layer.groups, len(layer.bias) // layer.groups
             if max(rows[1], layer.weight.shape[1]) <= WIDEST:
                 tables.append(torch.cat([places.pop(each).view(*rows, -1) for each in (layer.weight, layer.bias)], 2))
-        starts, device = itertools.accumulate(map(Tensor.numel, tables), initial=0), self.exp_avg.device
-        self._layers = [_Layer(start, table.shape, device) for table, start in zip(tables, starts, strict=False)]
-        self._order = torch.cat([*map(Tensor.flatten, tables), *places.values()]).to(device)
-        self._gradient, self._change = torch.zeros_like(self.exp_avg), torch.zeros_like(self.exp_avg)
-        self._views = [(layer, layer.of(self._gradient), layer.of(self._change)) for layer in self._layers]
+        self._order = torch.cat([*map(Tensor.flatten, tables), *places.values()]).to(self.exp_avg.device)
+        self._gradient = torch.zeros_like(self.exp_avg)
+        self._change = torch.zeros_like(self.exp_avg)
+        starts = itertools.accumulate(map(Tensor.numel, tables), initial=0)
+        self._layers = [
+            _Layer(start, table.shape, self._gradient, self._change)
+            for table, start in zip(tables, starts, strict=False)
+        ]
 
     @property
     def _is_routine(self) -> bool:
@@ -91,12 +101,12 @@ class Soap(Optimiser):
     def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         torch.index_select(gradient, 0, self._order, out=self._gradient)
         turns = not self._is_routine
-        for layer, own, _ in self._views:
-            layer.measure(own)
+        for layer in self._layers:
+            layer.measure()
             if turns:
                 layer.turn(layer.of(self.exp_avg), layer.of(self.exp_avg_sq))
-            layer.rotate(own)
+            layer.rotate_gradient()
         super()._descend(self._change.zero_(), self._gradient, learning_rate)
-        for layer, _, change in self._views:
-            layer.rotate_back(change)
+        for layer in self._layers:
+            layer.rotate_change_back()
         weights.index_add_(0, self._order, self._change)

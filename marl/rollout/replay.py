@@ -270,7 +270,8 @@ class Replay:
         cut_off = truncated[sample, last]
         is_later = (self._range(self.n_step) > 0)[:, None]
         next_inputs = self._inputs(copies, places + last + 1)
-        next_inputs = next_inputs.with_no_more_past(*self._extent_of_past(copies, places + last), cut_off)
+        if self._device != CPU or cut_off.any():
+            next_inputs = next_inputs.with_no_more_past(*self._extent_of_past(copies, places + last), cut_off)
         return Transitions(
             inputs=self._inputs(copies, places),
             actions=take(rows.actions, steps[:, 0]),
