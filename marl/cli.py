@@ -8,11 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import marl
+from marl.config.commands import (
+    AnalyseOptions,
+    EvalOptions,
+    ExportOptions,
+    SweepOptions,
+    TournamentOptions,
+    WatchOptions,
+)
 from marl.config.flags import Parser, add_flag, add_section
-from marl.config.inspecting import AnalyseOptions, EvalOptions, ExportOptions, TournamentOptions, WatchOptions
 from marl.config.layers import RESUME_SETTINGS, build_options
 from marl.config.settings import RUN_FIELDS
-from marl.config.sweeping import SweepOptions
 from marl.envs.builtins import BUILTINS, LIBRARIES
 from marl.errors import RunError, UsageError, forgiving, is_full_disk, reserved_stdout
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import marl
-from marl.config.inspecting import AnalyseOptions, EvalOptions, TournamentOptions
+from marl.config.commands import AnalyseOptions, EvalOptions, TournamentOptions
 from marl.config.layers import RESUME_SETTINGS
 from marl.training.configuring import FIELDS
 from tests.helpers import ROOT

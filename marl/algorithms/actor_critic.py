@@ -110,7 +110,8 @@ class ActorCritic(OffPolicy):
 
     def soft_decision(self, batch: ActorBatch, noise: LossNoise, persuading: bool = False) -> SoftDecision:
         """What the policy would do now in the states of a batch."""
-        network, features = self.actor.network, batch.features
+        network = self.actor.network
+        features = batch.features
         output, _ = network(features, self.burned_in(network, batch.burn_in), noise.exchange, persuading)
         actions = self.soft_actions(output.commit, features.masks, noise)
         actions, rewards = network.carry_out(output.choices, actions, features.masks, features.acts)

@@ -26,7 +26,8 @@ def values_along(
         return torch.cat([critic(features[start : start + at_once], {}) for start in starts]), {}, {}
     table = trajectory.sequences()  # [copy, step]
     rows = table.T.ravel()
-    firsts, lasts = table[:, 0], table.max(1)
+    firsts = table[:, 0]
+    lasts = table.max(1)
     copies = trajectory.copies[firsts]
     first_state = state = map_arrays(lambda part: part[copies], carried)
     at_once = len(table) * max(1, at_once // len(table))  # whole steps
@@ -58,7 +59,8 @@ def advantages_of(
     team_mean: TeamMean,
 ) -> Tensor:
     """GAE for each agent, [row, agent]. One that has terminated has no future but its share of its team's."""
-    alive, copies = trajectory.inputs.alive, trajectory.copies
+    alive = trajectory.inputs.alive
+    copies = trajectory.copies
     same_copy = torch.cat([copies[1:] == copies[:-1], trajectory.ended.new_zeros(1)])[:, None]
     after_leaving = torch.zeros_like(values)
     if config.reward_sharing:

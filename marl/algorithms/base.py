@@ -286,7 +286,8 @@ class OnPolicy(Algorithm):
         self._rollout = rollout
 
     def updates(self, budget: Budget) -> Iterator[Metrics]:
-        rollout, self._rollout = self._rollout, None  # it must not outlive its updates
+        rollout = self._rollout
+        self._rollout = None  # it must not outlive its updates
         if rollout is None:
             return
         self.follow(budget.progress_at(budget.steps - rollout.steps))

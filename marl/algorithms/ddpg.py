@@ -58,7 +58,9 @@ class DDPG(ActorCritic):
 
     def update(self, batch: Transitions) -> Metrics:
         """One step of the critics. Every few, one of the policy and of the target networks too."""
-        config, settings, samples = self.config, self.settings, len(batch.actions)
+        config = self.config
+        settings = self.settings
+        samples = len(batch.actions)
 
         noise = target_noise(self.actor, samples, self.rng, settings.target_noise)
         noise.truncated_early = self._may_be_truncated_early(batch)

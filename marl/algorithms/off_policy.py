@@ -46,12 +46,14 @@ class ReplayMinibatch:
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, burn_in = len(self.transitions.actions), self.transitions.burn_in
+        rows = len(self.transitions.actions)
+        burn_in = self.transitions.burn_in
         sequences = rows if burn_in is None else burn_in.sequences
         return sequences, rows // sequences
 
     def micro_batch(self, sequences: slice) -> tuple[Transitions, Any]:
-        every, kept = self.shape[0], sequences.stop - sequences.start
+        every = self.shape[0]
+        kept = sequences.stop - sequences.start
         if kept == every:
             return self.transitions, self.noise
 
@@ -115,7 +117,8 @@ class OffPolicy(Algorithm):
             self._choice_entropy.fill_(float(np.interp(progress, *CHOICE_ENTROPY)))
 
     def request(self, budget: Budget) -> CollectRequest:
-        every, random_steps = self.settings.update_every, max(0, self.settings.warmup - budget.steps)
+        every = self.settings.update_every
+        random_steps = max(0, self.settings.warmup - budget.steps)
         if isinstance(every, str):
             return CollectRequest(1, whole_episodes=True, random_steps=random_steps)
         return CollectRequest(budget.at_most(every), whole_episodes=False, random_steps=random_steps)
@@ -144,7 +147,8 @@ class OffPolicy(Algorithm):
 
     def sample(self, most: int) -> Iterator[Transitions]:
         """At least one batch, and no more than `most`."""
-        size, length = self.settings.batch_size, self.config.sequence_length
+        size = self.settings.batch_size
+        length = self.config.sequence_length
         if self.actor.is_stateful:
             yield self.replay.sample_sequences(-(-size // length), length, self._burn_in_steps(), self.rng)
             return

@@ -34,7 +34,8 @@ def by_surrogate(actor: Actor, batch: "PPOBatch", clip: Tensor) -> list[Tensor]:
 
 def by_critic(learner: "ActorCritic", batch: "ActorBatch", noise: "LossNoise") -> list[Tensor]:
     """For each team: minus its Q, through its rivals' actions."""
-    actor, critic = learner.actor, learner.critics[0]
+    actor = learner.actor
+    critic = learner.critics[0]
     if not actor.config.hears_rivals:
         return []
     actions = learner.soft_decision(batch, noise, persuading=True).actions

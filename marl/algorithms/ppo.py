@@ -123,7 +123,8 @@ class PPO(OnPolicy):
 
     def policy_loss(self, batch: PPOBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """The clipped surrogate, less the entropy bonus; and metrics."""
-        head, masks = self.actor.head, batch.features.masks
+        head = self.actor.head
+        masks = batch.features.masks
         acts = batch.features.acts & self.actor.learning
         output, _ = self.actor.network(batch.features, batch.state, batch.noise)
 
@@ -288,7 +289,8 @@ class PPOMinibatch:
         return self.rows.shape
 
     def micro_batch(self, sequences: slice) -> tuple[PPOBatch]:
-        table, batch = self.rows[sequences], self.batch
+        table = self.rows[sequences]
+        batch = self.batch
         if self.is_padded and (missing := rounded_up(len(table)) - len(table)):
             table = np.concatenate([table, np.full((missing, table.shape[1]), PADDING)])
         rows = table.T.ravel()

@@ -43,7 +43,8 @@ class Mixer(nn.Module):
 
     def __init__(self, actor: Actor, hidden: int) -> None:
         super().__init__()
-        groups, spec = actor.groups, actor.spec
+        groups = actor.groups
+        spec = actor.spec
         self.encoder = Encoder(spec, actor.config, groups, actor.preprocessor.size)
         self.embed = GroupLinear(groups, self.encoder.size + spec.state_size, hidden)
         self.situation = GroupLinear(groups, hidden, hidden)
@@ -87,7 +88,8 @@ class QMIX(OffPolicy):
             raise UsageError("QMIX needs discrete actions. For continuous ones, use --algo maddpg, masac or mappo.")
         super().__init__(actor, config)
         self.mixer = Mixer(actor, config.critic_hidden).to(actor.device)
-        self.target_actor, self.target_mixer = copy.deepcopy(actor.network), copy.deepcopy(self.mixer)
+        self.target_actor = copy.deepcopy(actor.network)
+        self.target_mixer = copy.deepcopy(self.mixer)
         self.policy_optimiser = self.optimiser_for("policy", actor.network)
         self.critic_optimiser = self.optimiser_for("critic", self.mixer)
         self.updater = self.updater_for(self._losses, self.policy_optimiser, self.critic_optimiser)
@@ -99,7 +101,8 @@ class QMIX(OffPolicy):
         return EpsilonGreedy(actor, rng, settings.epsilon)
 
     def update(self, batch: Transitions) -> Metrics:
-        network, samples = self.actor.network, len(batch.actions)
+        network = self.actor.network
+        samples = len(batch.actions)
         noise = network.draw_noise(samples, self.rng)
         next_noise = network.draw_noise(samples, self.rng, deterministic=True)
         metrics = self.updater.step(

@@ -48,7 +48,8 @@ def generalised_advantages(
     """
     require_same_shape(rewards, values, next_values, continues)
     advantages = rewards + discount * next_values - values
-    carry, reach = discount * smoothing * continues, 1
+    carry = discount * smoothing * continues
+    reach = 1
     # Each pass doubles how far ahead every row has summed, so the loop is logarithmic in an episode's length.
     while reach < len(carry) and carry.any():
         advantages = advantages + carry * advantages.roll(-reach, 0)

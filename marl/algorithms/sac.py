@@ -63,7 +63,9 @@ class SAC(ActorCritic):
 
     def update(self, batch: Transitions) -> Metrics:
         """One step of the critics. Every few, one of the temperature, the policy and the target critics too."""
-        config, settings, samples = self.config, self.settings, len(batch.actions)
+        config = self.config
+        settings = self.settings
+        samples = len(batch.actions)
 
         noise = self._draw_noise(samples)
         noise.truncated_early = self._may_be_truncated_early(batch)
@@ -86,7 +88,8 @@ class SAC(ActorCritic):
     @torch.no_grad()
     def target_q(self, batch: Transitions, features: Features, noise: LossNoise, truncated_early: bool) -> Tensor:
         """y = r + discount * (min Q'(s', a') + temperature * entropy), where a' is a sample of the policy."""
-        head, (normal, gumbel) = self.actor.head, noise.actions
+        head = self.actor.head
+        normal, gumbel = noise.actions
 
         def act(commit: Tensor, after: Features) -> tuple[Tensor, Tensor]:
             drawn = head.perturbed(commit, normal) + torch.cat([torch.zeros_like(normal), gumbel.flatten(2)], -1)
@@ -112,14 +115,17 @@ class SAC(ActorCritic):
         return live_mean(self.temperature() * (entropies - targets), features.acts & self.actor.learning)
 
     def soft_actions(self, commit: Tensor, masks: Tensor, noise: LossNoise) -> Tensor:
-        head, (normal, gumbel) = self.actor.head, noise.actions
+        head = self.actor.head
+        normal, gumbel = noise.actions
         return head.relaxed(head.perturbed(commit, normal), masks, self.settings.gumbel_temperature, gumbel)
 
     def _entropy_bonus(self, commit: Tensor, features: Features) -> Tensor:
         return self.temperature().detach().exp() * self.actor.head.entropy(commit, features.masks) * features.acts
 
     def _draw_noise(self, samples: int) -> LossNoise:
-        layout, network, rng = self.actor.spec.layout, self.actor.network, self.rng
+        layout = self.actor.spec.layout
+        network = self.actor.network
+        rng = self.rng
         normal = rng.standard_normal((samples, *layout.in_use.shape), np.float32)
         gumbel = rng.gumbel(size=(samples, *layout.exists.shape)).astype(np.float32)
         return LossNoise(network.draw_noise(samples, rng), (normal, gumbel), network.draw_choices(samples, rng))

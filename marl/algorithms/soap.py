@@ -13,7 +13,8 @@ from marl.policy.groups import AgentGroups, GroupLinear
 from marl.state import Stateful
 
 DECAY = 0.99  # of the covariances, and of Adam's second moment
-FIRST_TURNS, TURN_EVERY = (2, 5, 10, 20), 40  # the steps at which the bases are found anew
+FIRST_TURNS = (2, 5, 10, 20)
+TURN_EVERY = 40  # steps, after those first ones, at which the bases are found anew
 WIDEST = 1024  # a wider layer's eigenvectors would cost more than they save
 
 

@@ -16,7 +16,8 @@ from marl.envs.spec import EnvSpec
 from marl.policy.groups import SWARM
 
 Metrics: TypeAlias = Mapping[str, float | Tensor]
-DECISIONS, PICTURE_VALUES = 4096, 2**24  # in a micro-batch: of a swarm's agents, and of pictures
+DECISIONS = 4096  # of a swarm's agents, in a micro-batch
+PICTURE_VALUES = 2**24  # likewise
 
 
 @dataclass

@@ -12,7 +12,8 @@ from marl.capture.graph import Graph, warmed_up
 from marl.errors import in_one_line, say
 
 # Kernels round differently, and a ReLU or an argmax on its edge can fall either way. A wrong replay is far further out.
-_RELATIVE, _ABSOLUTE = 0.02, 1e-3
+_RELATIVE = 0.02
+_ABSOLUTE = 1e-3
 _COUNTED = 2**31  # a larger whole number is random bits, which are right or wrong
 COMPILED_AFTER = 500  # plays of a tape; compiling it takes about as long as it would have saved in those
 GRAPHED = ("cuda",)  # types of device
@@ -39,7 +40,10 @@ class Captured:
     def __init__(
         self, function: Callable[..., Any], device: torch.device, enabled: bool, kept: int, changes: Sequence[Tensor]
     ) -> None:
-        self._function, self._device, self._enabled, self._kept = function, device, enabled, kept
+        self._function = function
+        self._device = device
+        self._enabled = enabled
+        self._kept = kept
         self._changes = [each for each in changes if each.numel()]
         self._recordings: dict[Hashable, Any] = {}
         self._proven = False  # a recording has followed inputs other than those that it was made on
@@ -51,7 +55,8 @@ class Captured:
             return self._replay(arguments)
         except Exception as error:  # a tape leans on torch's private names, and a graph on the driver
             result = self._eager(arguments)  # this raises if the fault is the function's own
-            self._enabled, self._recordings = False, {}
+            self._enabled = False
+            self._recordings = {}
             say(f"{self._function.__qualname__} cannot be captured, so it runs slower: {in_one_line(error)}")
             return result
 
@@ -94,9 +99,11 @@ class Captured:
             return outcome
 
         if recording is not None:
-            expected, self._proven = eagerly(), True
+            expected = eagerly()
+            self._proven = True
         elif self._device.type in GRAPHED:
-            expected, recording = warmed_up(eagerly, self._device), Graph(self._function, arguments, self._device)
+            expected = warmed_up(eagerly, self._device)
+            recording = Graph(self._function, arguments, self._device)
         else:
             from marl.capture.tape import record
 
@@ -130,7 +137,8 @@ def _agree(replayed: Any, eager: Any) -> bool:
     if eager.dtype == torch.int64 and eager.numel() and eager.abs().max() > _COUNTED:
         return replayed.equal(eager)
     finite = eager.isfinite()
-    replayed, eager = replayed[finite].float(), eager.detach()[finite].float()
+    replayed = replayed[finite].float()
+    eager = eager.detach()[finite].float()
     return bool((replayed - eager).norm() <= _RELATIVE * eager.norm() + _ABSOLUTE)
 
 

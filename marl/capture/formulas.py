@@ -59,7 +59,8 @@ def is_float(value: ir.Value) -> bool:
 
 
 def _translated(operation: Operation, out: Tensor) -> list[Assignment]:
-    name, arguments = operation.name.removesuffix("_"), operation.arguments
+    name = operation.name.removesuffix("_")
+    arguments = operation.arguments
     if operation.named and name not in ("_to_copy", "clone"):
         return []
     match name, arguments:
@@ -79,11 +80,14 @@ def _translated(operation: Operation, out: Tensor) -> list[Assignment]:
         case "pow", [Tensor() as base, int() | float() as power] if power in (1, 2):
             return [Assignment(out, _FORMULAS["mul", 2], (base, base if power == 2 else 1))]
         case "reciprocal", [values]:
-            name, arguments = "div", (1, values)
+            name = "div"
+            arguments = (1, values)
         case "relu", [values]:
-            name, arguments = "clamp", (values, 0)
+            name = "clamp"
+            arguments = (values, 0)
         case "clamp", [values, None, most]:
-            name, arguments = "minimum", (values, most)
+            name = "minimum"
+            arguments = (values, most)
         case _ if name.startswith("bitwise") and out.dtype == torch.bool:
             name = name.replace("bitwise", "logical")
     formula = _FORMULAS.get((name, len(arguments)))
@@ -114,7 +118,9 @@ def _extreme(sign: str) -> Formula:
     return lambda b, x, y: b.select(b.or_(compare(b, sign, x, y), compare(b, "!=", x, x)), x, y)
 
 
-_least, _most, _minus = _extreme("<"), _extreme(">"), _arithmetic("sub")
+_least = _extreme("<")
+_most = _extreme(">")
+_minus = _arithmetic("sub")
 _SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}
 _FORMULAS: dict[tuple[str, int], Formula] = {  # by name and number of arguments
     **{(name, 2): _arithmetic(name) for name in ("add", "sub", "mul", "div")},

@@ -19,7 +19,8 @@ class Graph:
     """`function` must have run before, so that whatever torch sets up on first use is no part of the graph."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple, device: torch.device) -> None:
-        inputs, self._device = map_arrays(Tensor.clone, as_tensors(arguments, device)), device
+        inputs = map_arrays(Tensor.clone, as_tensors(arguments, device))
+        self._device = device
         self._inputs = [(place, leaf) for place, leaf in enumerate(leaves_of(inputs)) if isinstance(leaf, Tensor)]
         self._graph = torch.cuda.CUDAGraph()
         with _without_collecting(), _aside(device), _own_workspaces(), _recording(self._graph):

@@ -25,7 +25,8 @@ def apart(operation: Operation) -> list[Operation]:
     """A product with a bias as the two steps that it takes, so that the second can be compiled with what follows."""
     if operation.name not in ("addmm", "baddbmm") or operation.named or operation.made[0].dtype != torch.float32:
         return [operation]
-    (bias, left, right), (out,) = operation.given, operation.made
+    bias, left, right = operation.given
+    (out,) = operation.made
     return [
         Operation("mm", (left, right), [left, right], [out], lambda: _product(out, left, right)),
         Operation("add_", (out, bias), [out, bias], [], lambda: functools.partial(out.add_, bias)),

@@ -23,7 +23,8 @@ def normed_relu(values: np.ndarray, out: np.ndarray, means: np.ndarray, scales: 
         for unit in range(units):
             normed = (values[row, unit] - mean) * scale
             out[row, unit] = _ZERO if normed < 0 else normed
-        means[row, 0], scales[row, 0] = mean, scale
+        means[row, 0] = mean
+        scales[row, 0] = scale
 
 
 @_loop
@@ -33,13 +34,15 @@ def normed_relu_slope(
     """scale * (g - mean(g) - x * mean(g * x)), where x is the normed row and g the slope that the ReLU lets by."""
     rows, units = values.shape
     for row in range(rows):
-        mean, scale = means[row, 0], scales[row, 0]
+        mean = means[row, 0]
+        scale = scales[row, 0]
         total = along = _ZERO
         for unit in range(units):
             slope = slopes[row, unit]
             out[row, unit] = slope = _ZERO if results[row, unit] <= 0 else slope
             total += slope
             along += slope * (values[row, unit] - mean)
-        shift, stretch = total / np.float32(units), along * scale * scale / np.float32(units)
+        shift = total / np.float32(units)
+        stretch = along * scale * scale / np.float32(units)
         for unit in range(units):
             out[row, unit] = scale * (out[row, unit] - shift - (values[row, unit] - mean) * stretch)

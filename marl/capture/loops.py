@@ -35,7 +35,8 @@ def compiled(operations: Sequence[Operation], kernels: Sequence[Kernel]) -> tupl
             _write(builder, assignment)
         builder.ret_void()
         steps.append(function.name)
-    engine, callable_at = _machine_code(module), ctypes.CFUNCTYPE(None)
+    engine = _machine_code(module)
+    callable_at = ctypes.CFUNCTYPE(None)
     return [callable_at(engine.get_function_address(each)) if isinstance(each, str) else each for each in steps], engine
 
 
@@ -79,7 +80,8 @@ def _has_rows(axes: list[tuple[int, list[int]]]) -> bool:
 
 def _write(builder: ir.IRBuilder, assignment: Assignment) -> None:
     *outer, (size, steps) = axes = _axes(assignment)
-    tensors, most = _tensors(assignment), _WIDTH if _has_rows(axes) else 1
+    tensors = _tensors(assignment)
+    most = _WIDTH if _has_rows(axes) else 1
     places = [_INDEX(each.data_ptr()).inttoptr(ir.PointerType()) for each in tensors]
 
     def moved(places: list[ir.Value], steps: list[int], count: ir.Value) -> list[ir.Value]:
@@ -101,7 +103,9 @@ def _write(builder: ir.IRBuilder, assignment: Assignment) -> None:
 def _write_vector(
     builder: ir.IRBuilder, assignment: Assignment, places: list[ir.Value], steps: list[int], width: int
 ) -> None:
-    kind, sources, values = assignment.kind, zip(places[1:], steps[1:], strict=True), []
+    kind = assignment.kind
+    sources = zip(places[1:], steps[1:], strict=True)
+    values = []
     for operand in assignment.operands:
         if isinstance(operand, Tensor):
             place, step = next(sources)
@@ -131,12 +135,14 @@ def _loop(builder: ir.IRBuilder, start: int, stop: int, step: int) -> Iterator[i
     if start + step == stop:
         yield _INDEX(start)
         return
-    before, body = builder.block, builder.append_basic_block()
+    before = builder.block
+    body = builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
     count = builder.phi(_INDEX)
     yield count
-    following, after = builder.add(count, _INDEX(step)), builder.append_basic_block()
+    following = builder.add(count, _INDEX(step))
+    after = builder.append_basic_block()
     count.add_incoming(_INDEX(start), before)
     count.add_incoming(following, builder.block)
     builder.cbranch(builder.icmp_signed("<", following, _INDEX(stop)), body, after)

@@ -7,19 +7,19 @@ a flat list of kernels that write into a few fixed buffers. It records in millis
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl.batches import leaves_of, map_arrays
 from marl.capture import kernels
 from marl.capture.fusing import fuse
 from marl.capture.operations import Operation, memory_of
-from marl.capture.reuse import reuse_memory
 
 _DEPENDS_ON_VALUES = {
     torch.Tag.data_dependent_output,
@@ -40,7 +40,8 @@ class Tape:
             (place, leaf.numpy()) for place, leaf in leaves if _has_values(leaf) and memory_of(leaf) in read
         ]
         reuse_memory(self._operations, kept)
-        self.kernels, self.plays = [operation.kernel() for operation in self._operations], 0
+        self.kernels = [operation.kernel() for operation in self._operations]
+        self.plays = 0
 
     def compile(self) -> None:
         """The results stay the same to the bit."""
@@ -90,8 +91,10 @@ class _Recorder(TorchDispatchMode):
             raise ValueError(f"{operation} is random, or depends on values")
         given, named = map_arrays(_as_it_is_now, (args, kwargs or {}))
         result = operation(*args, **kwargs or {})
-        inputs, outputs = _tensors_in((given, *named.values())), [each.detach() for each in _tensors_in(result)]
-        name, memory = operation.overloadpacket.__name__, set(map(memory_of, inputs))
+        inputs = _tensors_in((given, *named.values()))
+        outputs = [each.detach() for each in _tensors_in(result)]
+        name = operation.overloadpacket.__name__
+        memory = set(map(memory_of, inputs))
         if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
             again = functools.partial(operation, *given, **named)
             self.operations.append(Operation(name, given, inputs, [], lambda: again, named))
@@ -113,7 +116,8 @@ def _needed(operations: list[Operation], kept: list[Tensor]) -> list[Operation]:
             constants |= made
         else:
             varying.append(each)
-    read, needed = set(map(memory_of, kept)), []
+    read = set(map(memory_of, kept))
+    needed = []
     for each in reversed(varying):
         if not each.made or not read.isdisjoint(map(memory_of, each.made)):
             read.update(map(memory_of, each.given))
@@ -133,3 +137,27 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 def _as_it_is_now(leaf: Any) -> Any:
     """A tensor may later change its shape in place."""
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def reuse_memory(operations: Sequence[Operation], kept: Sequence[Tensor]) -> None:
+    """Let operations share memory, so that what they work on stays in the processor's cache.
+
+    Each new tensor moves onto the memory freed last, if any is of its size. `kept` are never freed.
+    """
+    origins = [[(tensor, memory_of(tensor)) for tensor in (*each.given, *each.made)] for each in operations]
+    last_use = {origin: index for index, tensors in enumerate(origins) for _, origin in tensors}
+    pinned = {memory_of(tensor) for tensor in kept}
+    homes: dict[int, UntypedStorage] = {}  # by origin
+    free: dict[int, list[UntypedStorage]] = defaultdict(list)  # by size
+    for index, (operation, tensors) in enumerate(zip(operations, origins, strict=True)):
+        given = {origin for _, origin in tensors[: len(operation.given)]}
+        for tensor, origin in tensors[len(operation.given) :]:
+            own = tensor.untyped_storage()
+            if own.nbytes() and origin not in pinned and origin not in given and origin not in homes:
+                homes[origin] = free[own.nbytes()].pop() if free[own.nbytes()] else own
+        for tensor, origin in tensors:
+            if origin in homes:
+                tensor.set_(homes[origin], tensor.storage_offset(), tensor.shape, tensor.stride())
+        for origin in dict.fromkeys(origin for _, origin in tensors):
+            if last_use[origin] == index and origin in homes:
+                free[homes[origin].nbytes()].append(homes.pop(origin))

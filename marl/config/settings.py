@@ -38,7 +38,8 @@ from marl.config.options import (
 Code: TypeAlias = str | Callable[..., Any]
 Environment: TypeAlias = tuple[Code, Mapping[str, Any]]  # with its keyword arguments
 
-MOST_COPIES, MOST_UNITS = 1_000_000, 65_536
+MOST_COPIES = 1_000_000
+MOST_UNITS = 65_536
 ARGUMENTS = ("env_kwargs", "eval_env_kwargs")  # the settings that hold any Python values
 
 # fmt: off

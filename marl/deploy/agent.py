@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl.batches import Array, Batch
 from marl.capture import capture
-from marl.config.inspecting import LoadOptions
+from marl.config.commands import LoadOptions
 from marl.config.layers import build_options
 from marl.config.settings import Code
 from marl.deploy.policy import observed
@@ -120,7 +120,8 @@ class Agent:
         teammates = team.groups.teammates()[seat]
         self._rivals = set(itertools.compress(self.agents, ~teammates))
         audible = (teammates | team.config.talk_across_teams) & (np.arange(len(self.agents)) != seat)
-        self._slots, self._wire = slots_of(team, seat), Wire(team)
+        self._slots = slots_of(team, seat)
+        self._wire = Wire(team)
         heard = np.array(self.agents)[audible].tolist() if self._slots is None else filter(None, self._slots)
         self.neighbours: list[str] = list(dict.fromkeys(heard))  # those whose offers it may use
         self._spec = dataclasses.replace(team.spec, position_size=0)
@@ -158,7 +159,8 @@ class Agent:
             raise UsageError("propose() was called twice with no commit() between. To start over, call reset().")
         if waiting and not self._spec.has_turns:
             raise UsageError(f"{self.name} trained in an environment with no turns, so it has never waited.")
-        name, infos = self.name, None if info is None else {self.name: info}
+        name = self.name
+        infos = None if info is None else {self.name: info}
         call = "propose(..., info=info), with it in info"
         team = observed(self._spec, [name] * (not waiting), {name: observation}, infos, call, [name] * waiting)
         if not team.alive[0, self._seat]:
@@ -181,13 +183,15 @@ class Agent:
         if self._turn is None or self._turn == self.rounds:
             raise UsageError(f"revise() comes after propose(), once for each of the {self.rounds} rounds.")
         senders = self._by_slot(bodies := self._bodies(offers))
-        turn, self._turn = self._turn, self._turn + 1
+        turn = self._turn
+        self._turn = self._turn + 1
         if self._holding:
             return b""
         levels = np.zeros((1, 1, self._exchange.topology.slots, self._wire.width), np.float32)
         audible, rivals = np.zeros((2, *levels.shape[:3]), bool)
         if slots := list(senders):
-            audible[0, 0, slots], rivals[0, 0, slots] = True, [sender in self._rivals for sender in senders.values()]
+            audible[0, 0, slots] = True
+            rivals[0, 0, slots] = [sender in self._rivals for sender in senders.values()]
             levels[0, 0, slots] = self._wire.unpack([bodies[sender] for sender in senders.values()])
         news = levels, audible, rivals, self._lone.rates[turn]
         self._said, self._levels = self._revise(self._said, self._opening.inputs.masks, news, self._turn < self.rounds)
@@ -218,7 +222,8 @@ class Agent:
         return opening, said, self._levels_of(said)
 
     def _revised(self, said: Said, masks: Tensor, news: tuple, goes_on: bool) -> tuple[Said, Tensor | None]:
-        exchange, (levels, audible, rivals, rate) = self._exchange, news
+        exchange = self._exchange
+        levels, audible, rivals, rate = news
         heard = levels if exchange.quantiser is None else exchange.quantiser.values(levels)
         heard = exchange.received(heard, audible, rivals[..., None] if exchange.hears_rivals else None)
         said = self._lone.revise(said, masks, heard, audible, rate, goes_on)

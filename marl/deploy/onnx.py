@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from marl.batches import leaves_of
+from marl.config.commands import ExportOptions
 from marl.config.files import FORMAT_VERSION
-from marl.config.inspecting import ExportOptions
 from marl.deploy.agent import LoneStep, seat_of, slots_of
 from marl.envs.spec import Observation
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
@@ -98,7 +98,8 @@ class _TeamGraph(nn.Module):
         return self._blank.map(lambda like: next(parts).reshape(like.shape).to(like.dtype) if like.numel() else like)
 
     def _percept_in(self, inputs: dict[str, Tensor]) -> Percept:
-        actor, layout = self.actor, self.actor.spec.layout
+        actor = self.actor
+        layout = self.actor.spec.layout
         alive = inputs["alive"] | inputs["waiting"]
         masks = layout.from_padded(inputs["masks"]) & torch.as_tensor(layout.exists[actor.seats]) & alive[:, None, None]
         places = inputs["positions"]
@@ -111,7 +112,8 @@ class _TeamGraph(nn.Module):
         return flag > 0
 
     def _in_units(self, encoded: Tensor) -> Tensor:
-        layout, seats = self.actor.spec.layout, self.actor.seats
+        layout = self.actor.spec.layout
+        seats = self.actor.seats
         values = encoded[:, : layout.continuous]
         if layout.heads:
             values = torch.cat([values, layout.chosen(encoded).float()], -1)
@@ -135,7 +137,8 @@ class _AgentGraph(_TeamGraph):
     def _stepped(self, carry: Carry, percept: Percept, inputs: dict[str, Tensor]) -> tuple[Carry, tuple[Tensor, ...]]:
         rounds = self.actor.config.rounds
         opening, said = self._lone.propose(carry, percept)
-        offers, sends = [], []
+        offers = []
+        sends = []
         for turn in range(rounds):
             offers.append(said.sent[0])
             sends.append(~opening.holds if said.sends is None else said.sends[0] & ~opening.holds)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marl.config.inspecting import LoadOptions
+from marl.config.commands import LoadOptions
 from marl.config.layers import build_options
 from marl.config.settings import Code
 from marl.envs.actions import to_native
@@ -60,7 +60,8 @@ class Policy:
         It plays greedily or samples as its run was scored, unless `deterministic` says which.
         """
         greedy = self.deterministic if deterministic is None else bool(deterministic)
-        spec, unlearned = self._actor.spec, self._actor.unlearned
+        spec = self._actor.spec
+        unlearned = self._actor.unlearned
         left = {spec.agents[spec.index(agent)] for agent in left}
         told_of = [agent for agent in self._agents_in(observations) if str(agent) not in left]
         acting = told_of if agents is None else list(agents)
@@ -100,7 +101,8 @@ class Policy:
 
     def _rewards(self, staying: np.ndarray, rewards: Mapping | None) -> np.ndarray:
         """[1, agent]"""
-        config, acted = self._actor.config, self._carry.present.numpy()
+        config = self._actor.config
+        acted = self._carry.present.numpy()
         if not (config.history and config.history_rewards):
             return np.zeros(acted.shape, np.float32)
         by_name = {str(agent): reward for agent, reward in rewards.items()} if isinstance(rewards, Mapping) else {}

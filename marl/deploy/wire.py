@@ -15,8 +15,10 @@ _HEADER = struct.Struct("<HH")
 class Wire:
     def __init__(self, actor: Actor) -> None:
         """`actor` is the whole team's, so that every agent of it gets the same name."""
-        exchange, self._bits = actor.network.exchange, actor.config.bits
-        self._exact, self.width = exchange.quantiser is None, exchange.width
+        exchange = actor.network.exchange
+        self._bits = actor.config.bits
+        self._exact = exchange.quantiser is None
+        self.width = exchange.width
         weights = b"".join(each.detach().numpy().tobytes() for each in actor.network.parameters())
         self._policy = zlib.crc32(weights, self._bits) & 0xFFFF
         self._places = np.arange(self._bits)

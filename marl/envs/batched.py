@@ -105,7 +105,8 @@ class BatchedEnv(ABC):
         self._episode_limit = options.episode_limit
         self._lengths = np.zeros(self.copies, np.int64)
         self._alive = np.zeros((self.copies, len(spec.agents)), bool)
-        self._waiting, self._begun = np.zeros_like(self._alive), False
+        self._waiting = np.zeros_like(self._alive)
+        self._begun = False
         self._episode_seeds = Streams(self.copies)
         self.seed(options.seed)
 
@@ -165,7 +166,8 @@ class BatchedEnv(ABC):
         seeds = (self._episode_seeds.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)
         seen = self._begin(copies, seeds)
         self._lengths[copies] = 0
-        self._alive[copies], self._waiting[copies] = seen.alive, seen.waiting
+        self._alive[copies] = seen.alive
+        self._waiting[copies] = seen.waiting
         self._require_finite(copies, seen)
         self._begun = True
         if not (self.may_be_empty or seen.alive.any(1).all()):
@@ -177,7 +179,8 @@ class BatchedEnv(ABC):
         timestep = self._advance(copies, actions)
         self._lengths[copies] += 1
         self.settle(timestep, self._alive.take(copies, 0), self._lengths.take(copies))
-        self._alive[copies], self._waiting[copies] = timestep.observation.alive, timestep.observation.waiting
+        self._alive[copies] = timestep.observation.alive
+        self._waiting[copies] = timestep.observation.waiting
         self._require_finite(copies, timestep.observation, reward=timestep.rewards)
         return timestep
 
@@ -209,7 +212,8 @@ class BatchedEnv(ABC):
     def step(self, actions: np.ndarray) -> Step:
         """Step every copy with flat actions [copy, agent, action], and reset those that end."""
         timestep = self.advance(self.everyone, self.checked(actions))
-        seen, ended = timestep.observation.copy(), np.flatnonzero(timestep.ended)
+        seen = timestep.observation.copy()
+        ended = np.flatnonzero(timestep.ended)
         if len(ended):
             seen[ended] = self.begin(ended)
         return self._as_step(seen, timestep)
@@ -243,7 +247,8 @@ class BatchedEnv(ABC):
 
     def checked(self, actions: np.ndarray) -> np.ndarray:
         """A user's actions, once they are known to fit. Box values out of bounds are clipped later."""
-        layout, actions = self.spec.layout, np.asarray(actions, np.float32)
+        layout = self.spec.layout
+        actions = np.asarray(actions, np.float32)
         shape = (*self._alive.shape, layout.flat_width)
         if not self._begun:
             raise UsageError("Call reset() before step().")

@@ -16,7 +16,8 @@ from marl.errors import RunError
 Result = TypeVar("Result")
 EVERY_COPY = slice(None)
 _GOLDEN, *_FACTORS = np.array([streams.GOLDEN, *streams.FACTORS]).view(np.int64).tolist()
-CHECKED_COPIES, CHECKED_AFTER = 48, 30  # steps, by which walkers are on the ground and under their load
+CHECKED_COPIES = 48
+CHECKED_AFTER = 30  # steps, by which walkers are on the ground and under their load
 
 
 class DeviceStreams(streams.Streams):
@@ -56,7 +57,8 @@ class DeviceEnv:
 
     def __init__(self, env: BatchedEnv, device: torch.device) -> None:
         self._env: Any = env
-        self.spec, self.copies = env.spec, env.copies
+        self.spec = env.spec
+        self.copies = env.copies
         self._dtypes = {name: array.dtype for name, array in env._all_state().items()}
         self._chosen = torch.ones(env.copies, dtype=torch.bool, device=device)
         for name, part in vars(env).items():
@@ -66,7 +68,8 @@ class DeviceEnv:
                 setattr(env, name, DeviceStreams(as_tensors(_signed(part.counters), device)))
             elif hasattr(part, "on_device"):
                 setattr(env, name, part.on_device(self._chosen))
-        env.blank, layout = env.spec.blank(env.copies).to(device), env.spec.layout
+        env.blank = env.spec.blank(env.copies).to(device)
+        layout = env.spec.layout
         self._units = as_tensors((layout.source, layout.scale, layout.shift), device)
         self.state: dict[str, Any] = env._all_state()  # each [copy, ...]; they change in place
         spared = env._state_arrays() if env.skips_unchosen else {}
@@ -82,7 +85,8 @@ class DeviceEnv:
 
     def in_units(self, actions: Tensor) -> Tensor:
         """Encoded actions as flat ones."""
-        layout, (source, scale, shift) = self.spec.layout, self._units
+        layout = self.spec.layout
+        source, scale, shift = self._units
         values = actions[..., : layout.continuous]
         if layout.heads:
             values = torch.cat([values, layout.chosen(actions)], -1)
@@ -120,7 +124,9 @@ class DeviceEnv:
 def require_agreement(make: Callable[[int], BatchedEnv], device: torch.device) -> None:
     """Raise unless a reset and a step on `device` give what they do on the CPU. `make` is told the number of copies."""
     with make(CHECKED_COPIES) as host, make(CHECKED_COPIES) as twin:
-        there, rng, layout = DeviceEnv(twin, device), np.random.default_rng(0), host.spec.layout
+        there = DeviceEnv(twin, device)
+        rng = np.random.default_rng(0)
+        layout = host.spec.layout
         everyone = torch.ones(CHECKED_COPIES, dtype=torch.bool, device=device)
         pairs: list[tuple] = [(host.begin(host.everyone), there.begin(everyone))]
         *earlier, last = map(layout.to_flat, rng.uniform(-1, 1, (CHECKED_AFTER, *host._alive.shape, layout.width)))

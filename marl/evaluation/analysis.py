@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl.config.commands import AnalyseOptions
 from marl.config.files import FORMAT_VERSION
-from marl.config.inspecting import AnalyseOptions
 from marl.config.layers import build_options
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build, is_batched
@@ -35,17 +35,23 @@ from marl.viz.camera import Filming
 from marl.viz.report import write_report
 from marl.viz.report.analysis import FILE, write_figures
 
-BITS, LOSSES = (1, 2, 3, 4, 8, 32), (0, 0.2, 0.4, 0.6, 0.8, 1)
-MOST_STEPS, MOST_SPEAKERS, SPARE_OFFERS = 4000, 24, 1024
-MOST_DECISIONS, MOST_BYTES = 100_000, 2**28  # in those steps, which a swarm or pictures make fewer
+BITS = (1, 2, 3, 4, 8, 32)
+LOSSES = (0, 0.2, 0.4, 0.6, 0.8, 1)
+MOST_STEPS = 4000
+MOST_SPEAKERS = 24
+SPARE_OFFERS = 1024
+MOST_DECISIONS = 100_000
+MOST_BYTES = 2**28  # in those steps, which a swarm or pictures make fewer
 FIRST_STEPS = 40  # of an episode, at which attention is told apart
 MOVED = 0.05  # a continuous action has changed if it moves this far, where it spans -1 to 1
-FEATURES, LEAST_ROWS = 64, 40  # of the regression that reads messages
+FEATURES = 64
+LEAST_ROWS = 40  # of the regression that reads messages
 
 
 def analyse(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
     """Every flag of `marl analyse` is a keyword. The result also goes into the run's folder and its report."""
-    chosen, folder = build_options(AnalyseOptions, options), existing(run)
+    chosen = build_options(AnalyseOptions, options)
+    folder = existing(run)
     with using_threads(1), torch.random.fork_rng(devices=[]), torch.no_grad():
         stage = Stage.of(folder, chosen)
         if len(stage.environments) > 1:
@@ -59,12 +65,15 @@ def analyse(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
 
 class _Analysis:
     def __init__(self, stage: Stage, episodes: int) -> None:
-        self._stage, self._plan, (self._actor,) = stage, stage.plan(episodes, Filming()), stage.actors()
+        self._stage = stage
+        self._plan = stage.plan(episodes, Filming())
+        (self._actor,) = stage.actors()
         if not self._actor.config.rounds and self._actor.config.memory != "attention":
             raise UsageError("With --rounds 0 a team sends no offers, so there is nothing to analyse.")
         self._rng = np.random.default_rng(derive_seed(Purpose.INSPECTION, stage.options.seed, 1))
         self._intact = self._play(self._actor)
-        spec, layout = self._actor.spec, self._actor.spec.observation_layout
+        spec = self._actor.spec
+        layout = self._actor.spec.observation_layout
         most = min(MOST_STEPS, MOST_DECISIONS // len(spec.agents), MOST_BYTES // (len(spec.agents) * layout.nbytes + 1))
         self._steps = self._record(max(1, min(most, int(self._intact.lengths.sum()))))
         self._output = self._actor(self._steps.inputs, self._steps.state, self._steps.noise)[0]
@@ -76,7 +85,8 @@ class _Analysis:
         self._speakers = np.flatnonzero(alive.any(0).numpy())[:MOST_SPEAKERS].tolist()
 
     def result(self) -> dict[str, Any]:
-        stage, config = self._stage, self._actor.config
+        stage = self._stage
+        config = self._actor.config
         facts = {
             "format_version": FORMAT_VERSION,
             "checkpoint": stage.saved["path"].stem,
@@ -91,9 +101,12 @@ class _Analysis:
 
     def _attention(self) -> dict[str, Any]:
         """Mean weights: on each of its own past steps, by the step of an episode; and on each speaker's window."""
-        actor, steps, acts = self._actor, self._steps, self._steps.inputs.acts
+        actor = self._actor
+        steps = self._steps
+        acts = self._steps.inputs.acts
         weights = actor.network.encoder.attention_weights(actor.preprocessor(steps.inputs), steps.state)
-        rows, starts = torch.arange(len(acts)), steps.ended.roll(1) | (steps.copies != steps.copies.roll(1))
+        rows = torch.arange(len(acts))
+        starts = steps.ended.roll(1) | (steps.copies != steps.copies.roll(1))
         ages = (rows - (rows * starts).cummax(0).values).clamp(max=FIRST_STEPS - 1)
         by_step = [weights[acts & (ages == age)[:, None]].mean(0).nan_to_num() for age in range(int(ages.max()) + 1)]
         result = {"by_step": torch.stack(by_step).tolist()}
@@ -143,17 +156,21 @@ class _Analysis:
 
     def _compared_for(self, seats: np.ndarray | list[int], episodes: Episodes) -> dict[str, Any]:
         """A change is from the same episode with the offers intact."""
-        returns, intact = episodes.mean_returns_of(seats), self._intact.mean_returns_of(seats)
+        returns = episodes.mean_returns_of(seats)
+        intact = self._intact.mean_returns_of(seats)
         changes = np.where(np.isclose(returns, intact, 1e-5, 1e-6), 0, returns - intact)  # that much is rounding
         mean = {"mean_return": returns.mean(), "interval": mean_interval(returns)}
         return mean | {"change": changes.mean(), "change_interval": mean_interval(changes)}
 
     def _record(self, steps: int) -> Trajectory:
         """Other episodes than those that are scored."""
-        (source, kwargs), actor, config = self._stage.environments[0], self._actor, self._stage.config
+        source, kwargs = self._stage.environments[0]
+        actor = self._actor
+        config = self._stage.config
         most = 64 if is_batched(source) else side_copies(config, source, 8)
         copies = max(1, min(steps // int(self._intact.lengths.mean()), most))
-        seed, limit = int(self._rng.integers(2**31)), config.episode_limit
+        seed = int(self._rng.integers(2**31))
+        limit = config.episode_limit
         options = BatchOptions.like(actor.spec, copies=copies, seed=seed, episode_limit=limit, state=False)
         with seeded_globals(seed), build(source, kwargs, options) as env:
             collector = self._plan.collector(EpisodeStatistics(env, actor, Filming()), actor, seed)
@@ -181,14 +198,17 @@ class _Analysis:
         return actor
 
     def _rounds_changed(self) -> list[float]:
-        actor, inputs, commit_of = self._actor, self._steps.inputs, self._actor.network.exchange.protocol.commit
+        actor = self._actor
+        inputs = self._steps.inputs
+        commit_of = self._actor.network.exchange.protocol.commit
         commits = [*map(commit_of, self._output.proposals), self._output.commit]
         actions = torch.stack([actor.head.greedy(commit, inputs.masks) for commit in commits])
         return (actions.diff(dim=0).abs() > MOVED).any(-1)[:, inputs.alive].float().mean(1).nan_to_num().tolist()
 
     def _influence(self, speaker: int) -> list[float]:
         """On each listener: how far its action, or the chance of a choice, moves when that one's offers are swapped."""
-        steps, squash = self._steps, self._actor.head.squash
+        steps = self._steps
+        squash = self._actor.head.squash
         other = self._swapping(speaker, slice(None))(steps.inputs, steps.state, steps.noise)[0].commit
         moved = (squash(other, steps.inputs.masks) - squash(self._output.commit, steps.inputs.masks)).abs().amax(-1)
         both = steps.inputs.alive & steps.inputs.alive[:, speaker, None]
@@ -196,7 +216,8 @@ class _Analysis:
 
     def _readable(self, speaker: int) -> list[float | None]:
         """For each entry of its observation, from its messages or, if it has none, its proposals."""
-        exchange, spec = self._actor.network.exchange, self._actor.spec
+        exchange = self._actor.network.exchange
+        spec = self._actor.spec
         part = slice(exchange.proposed if exchange.width > exchange.proposed else 0, None)
         said = (
             torch.stack([offer[:, speaker, part] for offer in self._output.offers], 1) * self._sent[:, speaker, :, None]
@@ -215,14 +236,16 @@ def explained(inputs: np.ndarray, targets: np.ndarray, rng: np.random.Generator)
     """R^2 on the second half of the rows, of a ridge regression on random features of the first. None if constant."""
     if len(inputs) < LEAST_ROWS:
         return [None] * targets.shape[1]
-    inputs, targets = (inputs - inputs.mean(0)) / (inputs.std(0) + 1e-6), targets.astype(float)
+    inputs = (inputs - inputs.mean(0)) / (inputs.std(0) + 1e-6)
+    targets = targets.astype(float)
     mixed = inputs @ rng.normal(size=(inputs.shape[1], FEATURES)) / inputs.shape[1] ** 0.5 + rng.normal(size=FEATURES)
     (first, second), (known, unknown) = (
         np.array_split(each, 2) for each in (np.hstack([inputs, mixed.clip(0)]), targets)
     )
     first, second = first - first.mean(0), second - first.mean(0)
     weights = np.linalg.solve(first.T @ first + np.eye(first.shape[1]), first.T @ (known - known.mean(0)))
-    errors, variances = np.square(second @ weights + known.mean(0) - unknown).mean(0), unknown.var(0)
+    errors = np.square(second @ weights + known.mean(0) - unknown).mean(0)
+    variances = unknown.var(0)
     varies = np.ptp(unknown, axis=0) > 0
     return [
         max(0.0, 1 - error / variance) if ok else None

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from marl import references
+from marl.config.commands import TALK_SETTINGS, EvalOptions, PlayOptions, WatchOptions
 from marl.config.files import FORMAT_VERSION
-from marl.config.inspecting import TALK_SETTINGS, EvalOptions, PlayOptions, WatchOptions
 from marl.config.layers import build_options
 from marl.config.settings import Code, Config, Environment, PolicyConfig, paired
 from marl.envs.batched import BatchOptions
@@ -70,7 +70,8 @@ class Stage:
         opponents = kept + find_opponents(options.opponent, policy)
         opponents = [replace(each, told_deterministic=options.deterministic) for each in opponents]
         positions = uses_positions(policy) or any(each.uses_positions for each in opponents)
-        shown, teams = BatchOptions.like(EnvSpec(**saved["env"]), state=False, positions=positions), []
+        shown = BatchOptions.like(EnvSpec(**saved["env"]), state=False, positions=positions)
+        teams = []
         for label, environment in zip(labels(environments), environments, strict=True):
             try:
                 teams.append(SavedTeam(saved, spec := spec_of(environment, shown)))
@@ -81,7 +82,8 @@ class Stage:
 
     def actors(self, **changes: Any) -> list[Actor]:
         """For each environment."""
-        own, changes = self.config.own_modules | self.options.own_modules, self.options.changes | changes
+        own = self.config.own_modules | self.options.own_modules
+        changes = self.options.changes | changes
         actors = [actor_from(self.saved, own, changes, team) for team in self.teams]
         for actor in actors:
             seat_opponents(actor, [replace(each, changes=changes) for each in self.opponents])
@@ -115,7 +117,8 @@ def evaluate(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
 
 def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
     """Record episodes, each with its trace beside it. They start as the first of `evaluate` do, for that seed."""
-    chosen, folder = build_options(WatchOptions, options), existing(run)
+    chosen = build_options(WatchOptions, options)
+    folder = existing(run)
     if chosen.format == "mp4":
         require_mp4()
     with using_threads(1):

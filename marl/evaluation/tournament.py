@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from marl.config.commands import PlayOptions, TournamentOptions
 from marl.config.files import FORMAT_VERSION
-from marl.config.inspecting import PlayOptions, TournamentOptions
 from marl.config.layers import build_options
 from marl.config.settings import PolicyConfig
 from marl.envs.batched import BatchOptions
@@ -74,13 +74,15 @@ def _entries(texts: list[str]) -> list[_Entry]:
 
 class _Tournament:
     def __init__(self, entries: list[_Entry], options: TournamentOptions) -> None:
-        self._entries, first = entries, entries[0]
+        self._entries = entries
+        first = entries[0]
         where = (() if options.env is None else (options.env,)), (options.env_kwargs,)
         manner: dict[str, Any] = {"seed": options.seed, "deterministic": options.deterministic}
         stage = Stage.of(first.folder, PlayOptions(first.checkpoint, env=where[0], env_kwargs=where[1], **manner))
         if len(stage.environments) > 1:
             raise UsageError(f"Choose one of {', '.join(labels(stage.environments))} with --env.")
-        self._environment, (self._home,) = stage.environments[0], dataclasses.replace(stage, opponents=[]).actors()
+        self._environment = stage.environments[0]
+        (self._home,) = dataclasses.replace(stage, opponents=[]).actors()
         self._plan = stage.plan(options.episodes or max(50, default_episodes(stage.environments)), Filming())
         # Only the first run's config is trusted to name code, as in `marl eval`. The others may be strangers'.
         own_modules = stage.config.own_modules
@@ -99,7 +101,8 @@ class _Tournament:
         if any(player.uses_positions for player in self._players):
             axes = spec_of(self._environment, BatchOptions.like(self._home.spec, positions=True, state=False))
             self._home.spec = dataclasses.replace(self._home.spec, position_size=axes.position_size)
-        teams, self._everyone = self._home.groups.teams, np.arange(len(self._home.spec.agents))
+        teams = self._home.groups.teams
+        self._everyone = np.arange(len(self._home.spec.agents))
         if len(self._everyone) < 2:
             raise UsageError("A tournament needs an environment with at least two agents.")
         self._cooperative = len(teams) == 1
@@ -109,7 +112,8 @@ class _Tournament:
 
     def result(self) -> dict[str, Any]:
         players = range(len(self._players))
-        sides, wins = {}, np.zeros((len(players), len(players)))
+        sides = {}
+        wins = np.zeros((len(players), len(players)))
         for name, seats in self._sides.items():
             returns = [[self._returns(seats, own, other) for other in players] for own in players]
             wins += (own_wins := _wins(returns))
@@ -134,7 +138,7 @@ class _Tournament:
             saved: Any = self._players[player].saved
             agents = saved["env"]["agents"]
             teams = dict(zip(agents, teams_of(agents, saved["policy"]["teams"]), strict=True))
-            if any(teams.get(self._home.spec.agents[seat]) in saved.get("opponents", []) for seat in taken):
+            if any(teams.get(self._home.spec.agents[seat]) in saved["opponents"] for seat in taken):
                 return None
         if (episodes := self._played(*sorted([(seats, own), (rest, other)]))) is None:
             return None
@@ -143,12 +147,14 @@ class _Tournament:
 
     def _play(self, *sides: tuple[tuple[int, ...], int]) -> Episodes | None:
         host, guest = (dataclasses.replace(self._players[who], team="its side", seats=seats) for seats, who in sides)
-        actor, theirs = host.actor_beside(self._home), guest.actor_beside(self._home)
+        actor = host.actor_beside(self._home)
+        theirs = guest.actor_beside(self._home)
         talks = [each.config.hears_rivals or (self._cooperative and each.config.rounds) for each in (actor, theirs)]
         if all(talks) or self._cooperative:  # teammates also share their rewards, and when to decide again
             try:
                 seat_opponents(joined := _unshared(actor), [heard := dataclasses.replace(guest, is_heard=True)])
-                actor, guest = joined, heard
+                actor = joined
+                guest = heard
             except UsageError as error:
                 if any(talks):
                     say(f"{host.who} and {guest.who} do not play. {error}")

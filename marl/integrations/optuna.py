@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from marl.config.sweeping import Span
+from marl.config.commands import Span
 
 RANDOM_TRIALS = 6  # before the sampler trusts its model
 UNPRUNED_TRIALS = 3

@@ -69,7 +69,8 @@ class LocalHead(nn.Module):
 
     def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
-        self.topology, self.rounds = actor.network.exchange.topology, actor.config.rounds
+        self.topology = actor.network.exchange.topology
+        self.rounds = actor.config.rounds
         table = _within_reach(self.topology, self.rounds)
         self.reach = Fixed(table) if any(table) else None
         inputs = (1 + len(table[0])) * embeddings + judges_actions * actor.spec.layout.width
@@ -90,7 +91,8 @@ class LocalHead(nn.Module):
 
     def _reached(self, features: Features) -> Tensor:
         """[row, agent, other] bool, on this step's graph."""
-        alive, neighbours = features.alive, self.topology(features.alive, features.positions)
+        alive = features.alive
+        neighbours = self.topology(features.alive, features.positions)
         hops = torch.zeros(*alive.shape, alive.shape[1], device=alive.device)
         reached = hops.scatter_(2, neighbours.index, neighbours.audible.float())
         for _ in range(self.rounds - 1):
@@ -121,7 +123,8 @@ class CentralHead(nn.Module):
 
     def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
-        groups, spec = actor.groups, actor.spec
+        groups = actor.groups
+        spec = actor.spec
         inputs = len(spec.agents) * (embeddings + judges_actions * spec.layout.width) + spec.state_size
         self.network = _network(actor, config, inputs, len(spec.agents), judges_actions)
         self._has_rivals = len(groups.teams) > 1
@@ -137,7 +140,8 @@ class CentralHead(nn.Module):
 
     def _values(self, embeddings: Tensor, features: Features, actions: Tensor | None, own: Tensor) -> Tensor:
         """`own` is [judge, agent], where a judge is a group or an agent. actions: [row, judge or 1, agent, action]."""
-        embeddings, judges = embeddings[:, None], len(own)
+        embeddings = embeddings[:, None]
+        judges = len(own)
         if self._has_rivals and embeddings.requires_grad:  # one team's loss must not train another's encoder
             embeddings = embeddings.where(own[..., None], embeddings.detach())
         parts = [embeddings.flatten(2)]
@@ -164,7 +168,9 @@ class PooledHead(nn.Module):
 
     def __init__(self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool) -> None:
         super().__init__()
-        groups, spec, hidden = actor.groups, actor.spec, config.critic_hidden
+        groups = actor.groups
+        spec = actor.spec
+        hidden = config.critic_hidden
         self.norm = judges_actions
         self.embed = GroupLinear(groups, embeddings + judges_actions * spec.layout.width + spec.state_size, hidden)
         self.own, self.pooled = (GroupLinear(groups, hidden, hidden, gain=1.0) for _ in range(2))
@@ -178,7 +184,8 @@ class PooledHead(nn.Module):
     def of_new_actions(self, embeddings: Tensor, features: Features, new: Tensor, old: Tensor, team: bool) -> Tensor:
         if team:
             return self(embeddings, features, new)
-        embedded, stale = self._embedded(embeddings, features, new), self._embedded(embeddings, features, old)
+        embedded = self._embedded(embeddings, features, new)
+        stale = self._embedded(embeddings, features, old)
         weights = self._weights(features)
         means = self._for_each_agent(weights @ stale) + (embedded - stale) * weights.sum(1)[..., None]
         return self._values(embedded, means)
@@ -213,7 +220,8 @@ class SwarmHead(PooledHead):
         self, actor: Actor, config: LearnerConfig, embeddings: int, judges_actions: bool, centralised: bool
     ) -> None:
         super().__init__(actor, config, embeddings, judges_actions)
-        self._centralised, is_sparse = centralised, actor.config.topology != "full"
+        self._centralised = centralised
+        is_sparse = actor.config.topology != "full"
         self._is_alone = not (centralised or actor.config.rounds)  # nobody can influence it
         self.topology = actor.network.exchange.topology if is_sparse else None
         hidden = config.critic_hidden

@@ -12,13 +12,12 @@ from torch.nn import functional
 from marl.config.settings import PolicyConfig
 from marl.envs.observations import choices_of
 from marl.envs.spec import EnvSpec
-from marl.policy.attention import NeighbourAttention
 from marl.policy.distributions import ActionHead
 from marl.policy.encoders import Encoder, Features, Preprocessor
 from marl.policy.groups import AgentGroups, PerGroup, Stacked
 from marl.policy.inputs import ActorInput
 from marl.policy.mechanisms import Choice, Chooser
-from marl.policy.memory import State
+from marl.policy.memory import NeighbourAttention, State
 from marl.policy.negotiation.channel import DelayLine
 from marl.policy.negotiation.exchange import ActorOutput, Exchange, Noise, zeros_for
 from marl.policy.normaliser import Normaliser, RewardScale
@@ -33,7 +32,8 @@ class ActorNetwork(nn.Module):
         self.head = ActionHead(spec.layout, config, groups)
         shares = bool(config.share_observations and config.rounds)
         self.encoder = Encoder(spec, config, groups, features, shares)
-        size, layout = self.encoder.size, spec.layout
+        size = self.encoder.size
+        layout = spec.layout
         reader = None
         if shares and (own := self.encoder.attention) is not None:
             reader = NeighbourAttention(groups, own.steps, own.inputs, config.hidden, size)
@@ -117,7 +117,8 @@ class Actor(nn.Module):
         super().__init__()
         if config.topology is None:
             config = dataclasses.replace(config, topology=spec.topology)
-        self.spec, self.config = spec, config
+        self.spec = spec
+        self.config = config
         self.seats = slice(None)  # the spec's agents that it acts for
         self.unlearned: list[str] = []  # agents that an opponent played, so that their weights mean nothing
         self.deterministic = True  # a saved policy's run may have found that it plays better by sampling
@@ -174,13 +175,15 @@ class Actor(nn.Module):
 
     def leaves_of(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Flat observations [..., agent, feature] in the form that its encoder takes."""
-        layout, batch = self.spec.observation_layout, flat.shape[:-1]
+        layout = self.spec.observation_layout
+        batch = flat.shape[:-1]
         if not (layout.typed or layout.pictures):
             return (flat.to(getattr(torch, layout.flat_dtype)),)
         leaves = [flat.new_zeros(*batch, *slot.shape) for slot in layout.slots]
         for group, agent in enumerate(self.groups.first_agents):
             members = torch.as_tensor(self.groups.group_of[self.seats] == group).float()[:, None]
-            own, start = flat * members, 0
+            own = flat * members
+            start = 0
             for space, slot, columns, picture in layout.parts[agent]:
                 values = own[..., columns]
                 if picture is not None:

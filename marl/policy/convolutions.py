@@ -21,11 +21,16 @@ class ConvNet(nn.Module):
 
     def __init__(self, shape: tuple[int, int, int], outputs: int) -> None:
         super().__init__()
-        (height, width, channels), self.layers = shape, nn.ModuleList()
+        height, width, channels = shape
+        self.layers = nn.ModuleList()
         while not self.layers or height * width > (FINAL_SIDE + 1) ** 2:
-            kernel, stride, padding = 3, 1 + (height * width > (FINAL_SIDE + 1) ** 2), (1, 1)
+            kernel = 3
+            stride = 1 + (height * width > (FINAL_SIDE + 1) ** 2)
+            padding = (1, 1)
             if not self.layers and min(height, width) >= PATCHED_FROM:
-                kernel, stride, padding = 4, 4, ((-height % 4 + 1) // 2, (-width % 4 + 1) // 2)
+                kernel = 4
+                stride = 4
+                padding = ((-height % 4 + 1) // 2, (-width % 4 + 1) // 2)
             filters = WIDTHS[1] if self.layers or channels > WIDTHS[0] else WIDTHS[0]
             self.layers.append(nn.Conv2d(channels, filters, kernel, stride, padding))
             height, width = (
@@ -57,7 +62,8 @@ class PictureEncoder(PerGroup):
         own = [[part for part in spec.observation_layout.parts[agent] if part.picture] for agent in groups.first_agents]
         shapes = [([part.picture.shape for part in parts if part.picture], outputs) for parts in own]
         super().__init__(groups, "encoder", _networks, shapes, outputs)
-        self._size, self._slots = outputs, [[part.slot - 1 for part in parts] for parts in own]
+        self._size = outputs
+        self._slots = [[part.slot - 1 for part in parts] for parts in own]
 
     def keep_only(self, agent: int, group: int) -> None:
         super().keep_only(agent, group)
@@ -66,7 +72,8 @@ class PictureEncoder(PerGroup):
     def forward(self, pictures: tuple[Tensor, ...], statistics: tuple[Tensor, ...], alive: Tensor) -> Tensor:  # type: ignore[override]
         """[row, agent, embedding]"""
         # Off the CPU and in a graph, shapes must not depend on values.
-        parts, skips = [], alive.device.type == "cpu" and not torch.compiler.is_exporting()
+        parts = []
+        skips = alive.device.type == "cpu" and not torch.compiler.is_exporting()
         for networks, slots, seats in zip(self.members, self._slots, self._agents, strict=True):
             agents = torch.tensor(seats).to(alive.device)
             there = alive[:, agents].flatten()
@@ -74,7 +81,8 @@ class PictureEncoder(PerGroup):
             picked = there.nonzero()[:, 0] if skips else torch.arange(len(there), device=alive.device)
             frames = picked // len(seats) * alive.shape[1] + agents[picked % len(seats)]
             found = [
-                _in_pieces(net, pictures[i], statistics[i], frames) for net, i in zip(networks, slots, strict=True)
+                _in_micro_batches(net, pictures[i], statistics[i], frames)
+                for net, i in zip(networks, slots, strict=True)
             ]
             if found:
                 embedding = functional.layer_norm(sum(found[1:], found[0]), (self._size,))
@@ -87,7 +95,8 @@ def _networks(shapes: list[tuple[int, int, int]], outputs: int) -> nn.Module:
     return nn.ModuleList(ConvNet(shape, outputs) for shape in shapes)
 
 
-def _in_pieces(network: nn.Module, pictures: Tensor, statistics: Tensor, frames: Tensor) -> Tensor:
-    pictures, statistics = pictures.flatten(0, 1), statistics.flatten(0, 1)
-    pieces = frames.split(max(1, AT_ONCE // pictures.shape[1:].numel()))
-    return torch.cat([network(pictures.index_select(0, piece), statistics[piece]) for piece in pieces])
+def _in_micro_batches(network: nn.Module, pictures: Tensor, statistics: Tensor, frames: Tensor) -> Tensor:
+    pictures = pictures.flatten(0, 1)
+    statistics = statistics.flatten(0, 1)
+    micro_batches = frames.split(max(1, AT_ONCE // pictures.shape[1:].numel()))
+    return torch.cat([network(pictures.index_select(0, own), statistics[own]) for own in micro_batches])

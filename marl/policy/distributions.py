@@ -47,7 +47,8 @@ class ActionHead(Stacked):
 
     def __init__(self, layout: ActionLayout, config: PolicyConfig, groups: AgentGroups) -> None:
         super().__init__(groups)
-        self.layout, self.is_beta = layout, config.distribution == "beta"
+        self.layout = layout
+        self.is_beta = config.distribution == "beta"
         self.is_squashed = config.distribution == "squashed"
         # A Gaussian's deviation, or a Beta's concentration k, for which the centred variance is 1 / (k + 3).
         spread = max(config.initial_std**-2 - 3, _NEARLY_UNIFORM) if self.is_beta else config.initial_std
@@ -134,7 +135,8 @@ class ActionHead(Stacked):
             if self.is_beta:  # stretched from [0, 1] to [-1, 1]
                 densities = self._beta(commit).log_prob((values.clamp(-_INSIDE, _INSIDE) + 1) / 2) - math.log(2)
             else:  # by hand: torch's Normal would take the logarithm of the deviation again for every row
-                values, spread = values.clamp(-_INSIDE, _INSIDE).atanh() if self.is_squashed else values, self._spread()
+                values = values.clamp(-_INSIDE, _INSIDE).atanh() if self.is_squashed else values
+                spread = self._spread()
                 densities = (values - self._mean(commit)).square() * (-0.5 / spread.square()) - (
                     spread.log() + _LOG_ROOT_TAU
                 )

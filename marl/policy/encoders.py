@@ -17,11 +17,10 @@ from marl.batches import Array, Batch
 from marl.config.settings import PolicyConfig
 from marl.envs.observations import choices_of
 from marl.envs.spec import EnvSpec
-from marl.policy.attention import Attention, NeighbourAttention
 from marl.policy.convolutions import PictureEncoder
 from marl.policy.groups import AgentGroups, PerGroup
 from marl.policy.inputs import ActorInput
-from marl.policy.memory import GRU, State, recalled
+from marl.policy.memory import GRU, Attention, NeighbourAttention, State, recalled
 from marl.policy.normaliser import LIMIT, Float64Normaliser, Normaliser, PictureNormaliser, RewardScale
 
 
@@ -54,19 +53,23 @@ class Preprocessor(nn.Module):
     def __init__(self, spec: EnvSpec, config: PolicyConfig, groups: AgentGroups) -> None:
         super().__init__()
         layout = spec.observation_layout
-        self._flat, self._rewards, observed = not layout.typed, config.history_rewards, layout.vector_size
+        self._flat = not layout.typed
+        self._rewards = config.history_rewards
+        observed = layout.vector_size
         self._normalises = config.normalise_observations and self._flat
         self.normaliser = (
             (Float64Normaliser if spec.float64 else Normaliser)(groups, observed) if self._normalises else None
         )
         self.pictures = nn.ModuleList(PictureNormaliser(groups, slot) for slot in layout.pictures)
         self.reward_scale = RewardScale(groups)
-        self._ids, self._own = len(spec.agents) if config.agent_ids else 0, slice(None)
+        self._ids = len(spec.agents) if config.agent_ids else 0
+        self._own = slice(None)
         self.size = observed + config.history * _step_size(spec, config) + self._ids + 1
 
     def forward(self, inputs: ActorInput) -> Features:
         """The vector of an absent agent is all zeros."""
-        alive, history = inputs.alive[..., None].float(), inputs.history
+        alive = inputs.alive[..., None].float()
+        history = inputs.history
         parts = [self._normalised(inputs.leaves[0])] if self._flat else []
         for back in range(history.filled.shape[2]):
             filled = history.filled[:, :, back, None].float()
@@ -126,17 +129,20 @@ class Encoder(nn.Module):
     ) -> None:
         """If it `shares` a window, that follows its `size` embeddings."""
         super().__init__()
-        layout, self._agents, self._depth = spec.observation_layout, len(spec.agents), config.history
+        layout = spec.observation_layout
+        self._agents = len(spec.agents)
+        self._depth = config.history
         self.frames = OwnEncoder(spec, config, groups) if layout.typed else None
         self.pictures = PictureEncoder(spec, groups, config.hidden) if layout.pictures else None
-        self._frame_size, step = config.hidden * bool(layout.typed or layout.pictures), _step_size(spec, config)
-        self.size, self.attention, self._shares = features + (1 + self._depth) * self._frame_size, None, False
+        self._frame_size = config.hidden * bool(layout.typed or layout.pictures)
+        step = _step_size(spec, config)
+        self.size = features + (1 + self._depth) * self._frame_size
+        self.attention = None
+        self._shares = False
         if config.memory == "attention":
             self._parts = [layout.vector_size, self._depth * step, features - layout.vector_size - self._depth * step]
-            self.attention, self._shares = (
-                Attention(groups, 1 + self._depth, step + self._frame_size, config.hidden),
-                shares,
-            )
+            self.attention = Attention(groups, 1 + self._depth, step + self._frame_size, config.hidden)
+            self._shares = shares
             self.size += self.attention.size - self._depth * (step + self._frame_size)
         self.memory = GRU(groups, self.size, config.hidden) if config.recurrent else None
         self.size += config.hidden * config.recurrent
@@ -154,7 +160,8 @@ class Encoder(nn.Module):
 
     def forward(self, features: Features, state: State) -> tuple[Tensor, State]:
         """[row, agent, embedding], all zeros for an absent agent; and the state after each row."""
-        embeddings, (frames, after) = features.vector, self._frames(features, state)
+        embeddings = features.vector
+        frames, after = self._frames(features, state)
         if self.attention is not None:
             now, *window = self._window(features, frames)
             embeddings = torch.cat([now, self.attention(*window)[0]], -1)
@@ -185,7 +192,8 @@ class Encoder(nn.Module):
     def _window(self, features: Features, frames: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """What is known of now alone; every step, [row, agent, step, input]; and which of those are filled."""
         seen, past, rest = features.vector.split(self._parts, -1)
-        past, alive = past.unflatten(-1, (self._depth, -1)), features.alive[..., None].float()
+        past = past.unflatten(-1, (self._depth, -1))
+        alive = features.alive[..., None].float()
         step = torch.cat([functional.pad(seen, (0, past.shape[-1] - seen.shape[-1] - 1)), alive], -1)  # no action yet
         window = torch.cat([step[:, :, None], past], 2)
         if frames is None:
@@ -199,18 +207,18 @@ class OwnEncoder(PerGroup):
     def __init__(self, spec: EnvSpec, config: PolicyConfig, groups: AgentGroups) -> None:
         own = [spec.observation_spaces[agent] for agent in groups.first_agents]
         super().__init__(groups, "encoder", config.encoder, [(space, config.hidden) for space in own], config.hidden)
-        self._spaces, self._slots = (
-            own,
-            [[part.slot for part in spec.observation_layout.parts[agent]] for agent in groups.first_agents],
-        )
+        self._spaces = own
+        self._slots = [[part.slot for part in spec.observation_layout.parts[agent]] for agent in groups.first_agents]
 
     def keep_only(self, agent: int, group: int) -> None:
         super().keep_only(agent, group)
-        self._spaces, self._slots = [self._spaces[group]], [self._slots[group]]
+        self._spaces = [self._spaces[group]]
+        self._slots = [self._slots[group]]
 
     def _of_group(self, group: int, inputs: list[Tensor]) -> Tensor:
         """The leaves, and then which frames are filled."""
-        batch, filled = inputs[-1].shape, inputs[-1].flatten()  # row, agent, frame
+        batch = inputs[-1].shape  # row, agent, frame
+        filled = inputs[-1].flatten()
         # A real frame stands in for each empty one. Zeros could give a NaN, which no mask keeps from the gradient.
         frames = torch.arange(len(filled), device=filled.device).where(filled, filled.float().argmax())
         leaves = (inputs[slot].flatten(0, 2)[frames] for slot in self._slots[group])

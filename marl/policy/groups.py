@@ -86,7 +86,8 @@ class TeamMean(nn.Module):
         self.register_buffer("members", torch.eye(len(groups.teams))[groups.team_of], persistent=False)
 
     def forward(self, values: Tensor, counted: Tensor) -> Tensor:
-        totals, counts = values.where(counted, 0) @ self.members, counted.float() @ self.members
+        totals = values.where(counted, 0) @ self.members
+        counts = counted.float() @ self.members
         return (totals / counts.clamp(min=1)) @ self.members.T
 
     def total(self, values: Tensor, counted: Tensor) -> Tensor:
@@ -107,7 +108,8 @@ class Stacked(nn.Module):
         """Become the module of one agent. Any module with something for each agent or each group has this."""
         for parameter in self.parameters(recurse=False):
             parameter.data = parameter.data.unflatten(0, (self.groups, -1))[group]
-        self.groups, self.group_of = 1, self.group_of.new_zeros(1)
+        self.groups = 1
+        self.group_of = self.group_of.new_zeros(1)
 
 
 class GroupLinear(Stacked):
@@ -124,12 +126,14 @@ class GroupLinear(Stacked):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.groups == 1:
             return functional.linear(inputs, self.weight, self.bias)
-        weight, bias = self.weight.view(self.groups, -1, inputs.shape[-1]), self.bias.view(self.groups, 1, -1)
+        weight = self.weight.view(self.groups, -1, inputs.shape[-1])
+        bias = self.bias.view(self.groups, 1, -1)
         if inputs.shape[1] >= LONG_RUN * len(self._runs):  # too many agents to copy the weights for each
             parts = zip(inputs.split([length for _, length in self._runs], 1), self._runs, strict=True)
             return torch.cat([functional.linear(own, weight[group], bias[group, 0]) for own, (group, _) in parts], 1)
         if inputs.shape[1] != self.groups:
-            weight, bias = weight.index_select(0, self.group_of), bias.index_select(0, self.group_of)
+            weight = weight.index_select(0, self.group_of)
+            bias = bias.index_select(0, self.group_of)
         by_row = inputs.transpose(0, 1)
         flat = torch.baddbmm(bias, by_row.flatten(1, -2), weight.mT)
         return flat.unflatten(1, by_row.shape[1:-1]).transpose(0, 1)
@@ -167,7 +171,9 @@ class PerGroup(nn.Module):
     ) -> None:
         """`arguments` has the factory's for each group."""
         super().__init__()
-        make, self.role, self.outputs = references.load(factory), role, outputs
+        make = references.load(factory)
+        self.role = role
+        self.outputs = outputs
         try:
             self.members = nn.ModuleList([make(*own) for own in arguments]).eval()  # reruns must be exact
         except Exception as error:
@@ -184,7 +190,9 @@ class PerGroup(nn.Module):
         return self._joined(parts, inputs[0].shape[1])
 
     def keep_only(self, agent: int, group: int) -> None:
-        self.members, self._agents, self._order = self.members[group : group + 1], [[0]], [0]
+        self.members = self.members[group : group + 1]
+        self._agents = [[0]]
+        self._order = [0]
 
     def _joined(self, parts: list[Tensor], rows: int) -> Tensor:
         joined = torch.cat(parts, 1)
@@ -195,7 +203,8 @@ class PerGroup(nn.Module):
         """Whether it gives the same again, with the copies and the agents in reverse."""
         own = self._split(inputs)[0]
         mirrored = [each.flip(0, 1) for each in own]
-        first, second = self._of_group(0, own), self._of_group(0, mirrored).flip(0, 1)
+        first = self._of_group(0, own)
+        second = self._of_group(0, mirrored).flip(0, 1)
         return torch.allclose(
             first, second, rtol=1e-3, atol=1e-4 * float(first.nan_to_num().abs().max()), equal_nan=True
         )

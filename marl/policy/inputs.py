@@ -23,7 +23,8 @@ class History(Batch):
     @classmethod
     def empty(cls, spec: EnvSpec, copies: int, depth: int) -> "History":
         shape = (copies, len(spec.agents), depth)
-        actions, rewards = np.zeros((*shape, spec.layout.width), np.float32), np.zeros(shape, np.float32)
+        actions = np.zeros((*shape, spec.layout.width), np.float32)
+        rewards = np.zeros(shape, np.float32)
         layout = spec.observation_layout
         leaves = tuple(np.zeros((*shape, *slot.shape), slot.dtype) for slot in layout.slots[: layout.remembered])
         return cls(leaves, actions, rewards, np.zeros(shape, bool))

@@ -13,7 +13,8 @@ from marl.policy.groups import AgentGroups
 
 LIMIT = 10.0  # on a normalised observation, in deviations
 TINIEST = 1e-36  # float32 holds nothing much smaller
-MEASURED_ROWS, MEASURED_VALUES = 32, 2**20  # of a batch of pictures
+MEASURED_ROWS = 32
+MEASURED_VALUES = 2**20  # of a batch of pictures
 WITHOUT_FLOAT64 = ("mps",)  # types of device
 
 
@@ -50,7 +51,8 @@ class Normaliser(_Precise):
         return (values - self.shift) / self.scale
 
     def keep_only(self, agent: int, group: int) -> None:
-        self.shift, self.scale = self.shift[agent, None], self.scale[agent, None]
+        self.shift = self.shift[agent, None]
+        self.scale = self.scale[agent, None]
 
     def undo(self, values: Tensor) -> Tensor:
         return values * self.scale + self.shift

@@ -156,7 +156,8 @@ class Step(nn.Module):
 
         It takes numpy arrays too, so that a collector can ask on every step at next to no cost.
         """
-        seen, layout = percept.seen, self.actor.spec.layout
+        seen = percept.seen
+        layout = self.actor.spec.layout
         is_over = (carry.remaining <= percept.elapsed) | (seen.alive != carry.present)
         is_over = is_over | seen.waiting | percept.departed
         if layout.heads:

@@ -25,7 +25,8 @@ def transplant(target: Actor, source: Actor, seats: Mapping[int, int]) -> None:
             raise ValueError(f"it has no {name}")
         if isinstance(module, PerGroup):
             for ours, theirs in groups.items():
-                own, given = module.members[ours], source.get_submodule(f"{name}.members.{theirs}")
+                own = module.members[ours]
+                given = source.get_submodule(f"{name}.members.{theirs}")
                 for part, new in zip(own.state_dict().values(), given.state_dict().values(), strict=True):
                     _copy(part[None], new[None], {0: 0}, name)
         for key, part in module.named_parameters(recurse=False):

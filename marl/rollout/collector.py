@@ -95,7 +95,8 @@ class Collector(Stateful):
     saved = ("arena", "exploration", "_carry", "_percept")
 
     def __init__(self, arena: Arena, exploration: Exploration, first_copy: int = 0, bonus: Bonus | None = None) -> None:
-        actor, copies = exploration.actor, arena.env.copies
+        actor = exploration.actor
+        copies = arena.env.copies
         self.arena = arena
         self.exploration = exploration
         self.steps_played = 0  # by `play_out`
@@ -139,7 +140,6 @@ class Collector(Stateful):
             steps=taken,
             layout=self.arena.spec.observation_layout,
             cut_short=request.whole_episodes and bool(playing.any()),
-            has_turns=self.arena.spec.has_turns,
             filming_seconds=self.arena.take_filming_seconds(),
         )
 
@@ -211,7 +211,8 @@ class Collector(Stateful):
         """
         carry = self.arena.placed(replace(carry, history=None, state={}))  # type: ignore[arg-type]
         outcome = self.arena.advance(playing, carry.actions, TimeStep(percept.seen, *self._nothing))
-        holding, steps = playing, playing.sum()
+        holding = playing
+        steps = playing.sum()
         for elapsed in range(1, self._repeat):
             holding = holding & ~outcome.ended & self._step.holds(carry, Percept.after(outcome, elapsed))
             if not (self.arena.is_remote or holding.any()):

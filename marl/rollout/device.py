@@ -112,7 +112,8 @@ class DeviceArena(Arena):
     def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def with_events(*arguments: Any) -> tuple[Any, list[Any]]:
             """A graph does not run Python again, so the events must be among its results."""
-            earlier, self._events = self._events, []
+            earlier = self._events
+            self._events = []
             try:
                 return function(*arguments), self._events
             finally:
@@ -158,7 +159,8 @@ class DeviceArena(Arena):
 
     def take_episodes(self) -> list[Episodes]:
         self._require_finite()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         if not (marked := [event.which for event in events if isinstance(event, Finished | Begun)]):
             return []
         masks = iter(in_numpy(torch.stack(marked)))  # read all at once, since each reading waits

@@ -115,7 +115,9 @@ class Player:
 
     @torch.no_grad()
     def __call__(self, carry: Carry, percept: Percept) -> tuple[Carry, Tensor, Record]:
-        exploration, network, copies = self._exploration, self.step.actor.network, len(carry.present)
+        exploration = self._exploration
+        network = self.step.actor.network
+        copies = len(carry.present)
         if self._noise is None or network.is_random(exploration.deterministic):
             self._noise = network.draw_noise(copies, exploration.rng, exploration.deterministic)
         results = self._run(carry, percept, StepNoise(self._noise, exploration.draw(copies)))

@@ -117,7 +117,8 @@ class HostArena(Arena):
         self.statistics.listen(record, playing, at_random)
 
     def take_episodes(self) -> list[Episodes]:
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     def take_filming_seconds(self) -> float:

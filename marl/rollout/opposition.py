@@ -24,9 +24,12 @@ class Opposition(Stateful):
     saved = ("_seen", "_rng", "_policies")
 
     def __init__(self, env: BatchedEnv, actor: Actor, opponents: Sequence[Opponent], rng: np.random.Generator) -> None:
-        self._env, self._rng, self._seen = env, rng, env.spec.blank(env.copies)
+        self._env = env
+        self._rng = rng
+        self._seen = env.spec.blank(env.copies)
         self.hidden, self._random = np.zeros((2, len(env.spec.agents)), bool)
-        self._policies, self._scripts = [], []
+        self._policies = []
+        self._scripts = []
         for opponent in opponents:
             seats = np.isin(np.arange(len(self.hidden)), opponent.seats_in(actor))
             self.hidden |= seats
@@ -49,7 +52,8 @@ class Opposition(Stateful):
 
     def with_their_actions(self, copies: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Both are flat, with a row for each of `copies`."""
-        seen, layout = self._seen[copies], self._env.spec.layout
+        seen = self._seen[copies]
+        layout = self._env.spec.layout
         if self._random.any():
             actions[:, self._random] = layout.at_random(seen.masks, self._rng)[:, self._random]
         for policy in self._policies:
@@ -73,7 +77,8 @@ class Opposition(Stateful):
         return replace(seen, alive=seen.alive & ~self.hidden, waiting=seen.waiting & ~self.hidden)
 
     def _checked(self, action: Any, seat: int, masks: np.ndarray) -> np.ndarray:
-        spec, layout = self._env.spec, self._env.spec.layout
+        spec = self._env.spec
+        layout = self._env.spec.layout
         said = f"The opponent's function gave {action!r} for {spec.agents[seat]}, which"
         try:
             flat = to_flat(spec.action_spaces[seat], action)
@@ -118,11 +123,14 @@ class _Frozen(Stateful):
 
     def _own_view(self, seen: Observation) -> Observation:
         """Only its own agents, in the form that it trained on."""
-        own, shown = self._actor.spec, self._env_spec
-        leaves, masks = seen.leaves, seen.masks
+        own = self._actor.spec
+        shown = self._env_spec
+        leaves = seen.leaves
+        masks = seen.masks
         if own.observation_layout.slots != shown.observation_layout.slots:  # as with another --encoder
             leaves = self._actor.leaves_of(torch.from_numpy(shown.observation_layout.flat(leaves)))
         if own.layout.mask_shape != shown.layout.mask_shape:
             masks = own.layout.from_padded(shown.layout.padded(masks))
-        alive, waiting = seen.alive & self.seats, seen.waiting & self.seats
+        alive = seen.alive & self.seats
+        waiting = seen.waiting & self.seats
         return Observation(leaves, alive, masks, seen.positions, seen.global_state[:, :0], waiting)

@@ -76,10 +76,15 @@ class LocalPool:
         device: torch.device | None = None,
     ) -> None:
         """Those that can will collect on the `device`."""
-        self._config, self._worker, self._workers = config, worker, max(config.workers, 1)
-        self._actor, self._explore, self._opponents = Actor(spec, config), explore, opponents
+        self._config = config
+        self._worker = worker
+        self._workers = max(config.workers, 1)
+        self._actor = Actor(spec, config)
+        self._explore = explore
+        self._opponents = opponents
         self._actors = [self._actor] + ([] if device is None else [copy.deepcopy(self._actor).to(device)])
-        self._device, self._envs = device, ExitStack()
+        self._device = device
+        self._envs = ExitStack()
         self._collectors: list[Collector] = []
         self._open({})
 
@@ -113,8 +118,11 @@ class LocalPool:
         self._envs.close()
 
     def _open(self, changes: Mapping[str, Any], *keys: int) -> None:
-        config, worker, actor = self._config, self._worker, self._actor
-        every, total = config.gif_every * config.gifs, self._workers * config.copies
+        config = self._config
+        worker = self._worker
+        actor = self._actor
+        every = config.gif_every * config.gifs
+        total = self._workers * config.copies
         filming = Filming(every, first=every * worker // self._workers, strip=config.gif_strip)
         places = np.linspace(0, 1, total)[worker :: self._workers] if total > 1 else np.array([0.5])
         bonus = None if config.observation_bonus is None else Bonus(config.observation_bonus, actor.spec)

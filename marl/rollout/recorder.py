@@ -106,7 +106,8 @@ class Recorder:
         needs_bootstrap[-len(self._copies) :] |= is_last
         needs_bootstrap &= rows.playing
         next_inputs = self._next_inputs(rows, needs_bootstrap)
-        self._rows, self._afterwards = [], []
+        self._rows = []
+        self._afterwards = []
         if not rows.playing.all():
             rows, needs_bootstrap = _picked((rows, needs_bootstrap), np.flatnonzero(in_numpy(rows.playing)))
         record = rows.record

@@ -55,17 +55,22 @@ class Replay:
         added_rewards: Sequence[str] = (),
     ) -> None:
         """It starts with room for the `expected` steps, and grows to its `size` before it forgets any."""
-        self._spec, self._device, self.depth, self.n_step = spec, device, depth, n_step
+        self._spec = spec
+        self._device = device
+        self.depth = depth
+        self.n_step = n_step
         self._added = added_rewards  # their names
         self._remembered = spec.observation_layout.remembered
         self.has_turns = False  # an agent has waited in some row
-        self._longest, least = size // copies, depth + n_step + 3
+        self._longest = size // copies
+        least = depth + n_step + 3
         if self._longest < least:
             raise UsageError(f"--replay-size must be at least {least * copies} for {copies} copies.")
         self.length = min(self._longest, int(1.25 * (expected or size) / copies) + least)
         self._cursors = np.zeros(copies, np.int64)  # rows ever written in each copy
         # Saving passes through main memory, so that needs the room too.
-        rows, free = self.length * copies, free_memory()
+        rows = self.length * copies
+        free = free_memory()
         needs = f"A replay of {rows:,} steps needs {self._bytes_for(self.length) / 2**30:.1f} GiB"
         if self._bytes_for(self.length) > free:
             advice = f"Lower --replay-size to {int(rows * free / self._bytes_for(self.length) / 2):,} or so."
@@ -126,10 +131,12 @@ class Replay:
     def cut(self, copies: np.ndarray | None = None) -> None:
         """End the episodes in progress as a time limit would, because their copies are about to start anew."""
         self._make_room(int(self._cursors.max()) + 1)
-        rows, copies = self._rows, np.arange(len(self._cursors)) if copies is None else copies
+        rows = self._rows
+        copies = np.arange(len(self._cursors)) if copies is None else copies
         going_on = self._is_occupied[self._index(copies, self._cursors[copies] - 1)]
         copies = copies[(self._cursors[copies] > 0) & going_on]
-        last, now = self._index(copies, self._cursors[copies] - 1), self._index(copies, self._cursors[copies])
+        last = self._index(copies, self._cursors[copies] - 1)
+        now = self._index(copies, self._cursors[copies])
         rows.truncated[last] |= rows.seen.alive[last] & rows.seen.alive[now]
         rows.seen.alive[now] = False
         self._is_occupied[now] = False
@@ -141,8 +148,9 @@ class Replay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """From a longer ring, it keeps the newest rows."""
-        length, reach = state["length"], int(state["cursors"].max())
-        self.has_turns = state.get("has_turns", False)
+        length = state["length"]
+        reach = int(state["cursors"].max())
+        self.has_turns = state["has_turns"]
         if reach + self.depth + 1 < length:
             self._make_room(reach)
         else:  # it has begun to forget, so its rows lie where that length put them
@@ -184,7 +192,9 @@ class Replay:
     def _resize(self, length: int) -> None:
         """Only before any row has been overwritten."""
         if length != self.length:
-            old, self._rows, self.length = self._in_use(), self._allocated(length), length
+            old = self._in_use()
+            self._rows = self._allocated(length)
+            self.length = length
             self._in_use()[:] = old
             self._note_all_occupied()
 
@@ -220,7 +230,8 @@ class Replay:
     def sample(self, count: int, rng: np.random.Generator) -> Transitions:
         """It draws again where nobody was there to act, as in an episode's last observation."""
         copies, places = np.zeros((2, count), np.int64)
-        missing, oldest = np.arange(count), self._oldest()
+        missing = np.arange(count)
+        oldest = self._oldest()
         for _ in range(MOST_DRAWS):
             copies[missing], places[missing] = drawn = self._draw(len(missing), oldest, rng)
             missing = missing[~self._is_occupied[self._index(*drawn)]]
@@ -236,7 +247,8 @@ class Replay:
         first_starts = np.where((self._cursors > oldest) & ~remade, oldest - length + 1, oldest)
         copy, start = self._placed(self._draw(sequences, first_starts, rng))
         places = (start + self._range(burn_in + length)[:, None] - burn_in).ravel()
-        copies, first = library_of(copy).tile(copy, (burn_in + length,)), burn_in * sequences
+        copies = library_of(copy).tile(copy, (burn_in + length,))
+        first = burn_in * sequences
         steps_left = length - self._range(length * sequences) // sequences
         batch = self.transitions(copies[first:], places[first:], steps_left)
         before = self._inputs(copies[:first], places[:first])
@@ -253,17 +265,20 @@ class Replay:
 
     def transitions(self, copies: Array, places: Array, most: Array = None) -> Transitions:
         """Each sums up to `n_step` rewards, and no more than its `most`."""
-        rows, sample = self._rows, self._range(len(copies))
+        rows = self._rows
+        sample = self._range(len(copies))
         ahead = places[:, None] + self._range(self.n_step + 1)
         window = self._index(copies[:, None], ahead)  # [sample, n_step + 1]
-        alive, steps = take(rows.seen.alive, window), window[:, :-1]
+        alive = take(rows.seen.alive, window)
+        steps = window[:, :-1]
         truncated = take(rows.truncated, steps)
         # All agents bootstrap from one row, so a sample stops at the first truncation of any of them.
         stops = truncated.any(2) | ~alive[:, 1:].any(2) | (ahead[:, 1:] == self._placed(self._cursors)[copies, None])
         stops[:, -1] = True
         last = _first(stops) if most is None else _first(stops).clip(max=most - 1)
         acted = alive[:, :-1] & (self._range(self.n_step) <= last[:, None])[..., None]
-        terminated, counted = take(rows.terminated, steps), acted | False
+        terminated = take(rows.terminated, steps)
+        counted = acted | False
         counted[:, 1:] &= ~terminated[:, :-1]
         counted = _unbroken(counted)
 
@@ -327,11 +342,16 @@ class Replay:
 
     def _own_turns(self, copies: Array, places: Array, alive: Array) -> History:
         """Each agent walks back by itself, past the rows in which it waited, and gathers what they paid."""
-        rows, agents, copies, xp = self._rows, self._range(alive.shape[1]), copies[:, None], library_of(alive)
+        rows = self._rows
+        agents = self._range(alive.shape[1])
+        copies = copies[:, None]
+        xp = library_of(alive)
         oldest = (self._placed(self._cursors)[copies] - self.length + 1).clip(0)
-        at, there = places[:, None] + 0 * agents, xp.ones_like(alive)  # [sample, agent]
+        at = places[:, None] + 0 * agents
+        there = xp.ones_like(alive)  # [sample, agent]
         turns = 0 * (at[..., None] + self._range(self.depth))
-        filled, rewards = turns > 0, as_type(turns, "float32")
+        filled = turns > 0
+        rewards = as_type(turns, "float32")
         for entry in range(self.depth):
             walking = there | False
             while walking.any():  # nobody knows how long a wait can be, so this alone reads back
@@ -341,7 +361,8 @@ class Replay:
                 walking &= there
                 rewards[..., entry] += xp.where(walking, rows.rewards[here], 0)
                 walking &= rows.seen.waiting[here]
-            turns[..., entry], filled[..., entry] = self._index(copies, at), there
+            turns[..., entry] = self._index(copies, at)
+            filled[..., entry] = there
         own = turns, agents[:, None]
         return History(
             tuple(leaf[own] for leaf in rows.seen.leaves[: self._remembered]), rows.actions[own], rewards, filled

@@ -85,7 +85,6 @@ class Rollout:
     steps: int  # environment steps, repeats included
     layout: ObservationLayout = field(repr=False)
     cut_short: bool = False  # whole episodes were asked for, and took too long
-    has_turns: bool = False  # as the environment's spec now has it
     filming_seconds: float = 0.0  # of the time that it took
     # Copies whose earlier episodes were lost with their worker, so that this batch does not continue them.
     restarted: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -126,7 +125,6 @@ class Rollout:
             sum(part.steps for part in parts),
             parts[0].layout,
             any(part.cut_short for part in parts),
-            any(part.has_turns for part in parts),
             max(part.filming_seconds for part in parts),
         )
 

@@ -208,7 +208,8 @@ class Worker:
 
 def serve(inbox: BinaryIO, outbox: BinaryIO) -> None:
     """A subprocess's whole life. Its parent ends it."""
-    requests, worker = _listen(inbox), Worker()
+    requests = _listen(inbox)
+    worker = Worker()
     while True:
         try:  # the reply gets no name, which would keep it in memory while the next is made
             pickle.dump(worker.reply(requests.get()), outbox, pickle.HIGHEST_PROTOCOL)

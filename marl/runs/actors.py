@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from marl import references
-from marl.config.inspecting import LoadOptions
+from marl.config.commands import LoadOptions
 from marl.config.settings import Code, PolicyConfig
 from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, in_one_line, say
@@ -42,7 +42,7 @@ def load_saved(run: str | os.PathLike, checkpoint: str | None, parts: Sequence[s
     """By default the best. Between rivals that both learn, no evaluation can tell that, so it is the latest."""
     folder = Path(run).expanduser()
     saved = checkpoints.load_named(folder, checkpoint, parts, lambda _, problem: say(problem))
-    teams = set(teams_of(saved["env"]["agents"], saved["policy"]["teams"])).difference(saved.get("opponents", []))
+    teams = set(teams_of(saved["env"]["agents"], saved["policy"]["teams"])).difference(saved["opponents"])
     return (
         load_saved(folder, "latest", parts)
         if checkpoint is None and len(teams) > 1 and checkpoints.newest_first(folder)
@@ -78,7 +78,7 @@ class SavedTeam:
             if holds and not self.is_same:
                 raise self.refusal(f"{reason} ties its weights to the agents that it had")
         self.models = list(range(len(names))) if self.is_same else [self._model(*each) for each in enumerate(names)]
-        unlearned = saved.get("unlearned", [])
+        unlearned = saved["unlearned"]
         self.unlearned = [
             name for name, seat in zip(names, self.models, strict=True) if trained.agents[seat] in unlearned
         ]
@@ -97,7 +97,7 @@ class SavedTeam:
     def refusal(self, reason: str) -> UsageError:
         return UsageError(f"{self._sizes}: {reason}.")
 
-    def fitted(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def weights_for_these_agents(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Statistics are the same throughout a group, but some are saved with a row for each agent."""
         return {name: each[self.models] if _BY_AGENT.fullmatch(name) else each for name, each in weights.items()}
 
@@ -110,7 +110,8 @@ class SavedTeam:
         return names
 
     def _model(self, index: int, name: str) -> int:
-        trained, env = self._trained, self._env
+        trained = self._trained
+        env = self._env
         kin = {seat for seat, other in enumerate(trained.agents) if team_name(other) == team_name(name)}
         left = kin if self._config.teams == "by-name" else set(range(len(trained.agents)))
         if not left:
@@ -143,13 +144,16 @@ def actor_from(
         built = dataclasses.replace(config, rounds=config.rounds or trained.rounds, talk_cost=trained.talk_cost)
         actor = Actor(dataclasses.replace(team.spec, position_size=axes), built)  # with a place for every weight
     try:
-        actor.load_state_dict(team.fitted(saved["state"]["policy"]))
+        actor.load_state_dict(team.weights_for_these_agents(saved["state"]["policy"]))
     except RuntimeError as error:
         problem = f"weights in {saved['path']} do not fit: {in_one_line(error)}"
         raise (UsageError(f"The {problem}") if team.is_same else team.refusal(f"the {problem}")) from error
-    actor.config, actor.unlearned, exchange = config, team.unlearned, actor.network.exchange
+    actor.config = config
+    actor.unlearned = team.unlearned
+    exchange = actor.network.exchange
     actor.deterministic = saved["deterministic"]
-    exchange.rounds, exchange.delay = config.rounds, config.delay * bool(config.rounds)
+    exchange.rounds = config.rounds
+    exchange.delay = config.delay * bool(config.rounds)
     exchange.gate = exchange.gate if config.chooses_to_send else None
     return actor.eval()
 

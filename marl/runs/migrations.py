@@ -96,14 +96,16 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
         state["learner"]["critic_state"] = _actor_state(state["learner"]["critic_state"])
     if "rows" in (replay := state.get("experience") or {}):
         state["experience"] = {**replay, "rows": {**replay["rows"], "added_rewards": {}}}
-    env = {**saved["env"], "packs_choices": False}  # its weights are for padded choices
-    return {**saved, "env": env, "deterministic": deterministic, "state": state}
+    env = {"has_turns": False, **saved["env"], "packs_choices": False}  # its weights are for padded choices
+    # Format 1 lacks these, and so does format 2's copy of an opponent of format 1.
+    return {"opponents": [], "unlearned": [], **saved, "env": env, "deterministic": deterministic, "state": state}
 
 
 def _with_a_carry(collector: Mapping[str, Any]) -> dict[str, Any]:
     """It held the input of its next decision, in which the last one's rewards were already paid."""
     seen = dict(collector["inputs"])
-    history, present = seen.pop("history"), seen.pop("continues")
+    history = seen.pop("history")
+    present = seen.pop("continues")
     zeros = np.zeros(present.shape, np.float32)
     actions = np.zeros((*present.shape, history["actions"].shape[-1]), np.float32)
     carry = {"history": history, "present": present, "actions": actions, "remaining": zeros}
@@ -122,7 +124,9 @@ def _with_a_carry(collector: Mapping[str, Any]) -> dict[str, Any]:
 def _opponent_with_a_carry(policy: Mapping[str, Any]) -> dict[str, Any]:
     """Its latest decision was not yet in its history. One that was being repeated is made anew."""
     decision = policy["decision"]
-    history, present, waited = decision["history"], decision["acted"], decision["waited"]
+    history = decision["history"]
+    present = decision["acted"]
+    waited = decision["waited"]
 
     def pushed(newest: torch.Tensor, older: torch.Tensor) -> torch.Tensor:
         moved = torch.cat([newest[:, :, None], older], 2)[:, :, :-1]
@@ -158,7 +162,9 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         nothing = torch.zeros(len(saved["env"]["agents"]), dtype=torch.float64)
         unmeasured = {"count": nothing, "mean_square": nothing, "scale": nothing.float() + 1}
         state["policy"] |= {f"preprocessor.reward_scale.{name}": each for name, each in unmeasured.items()}
-    return {**saved, "policy": {"encoder": "mlp", **saved["policy"]}, "state": state}
+    if "loop" in state:
+        state["loop"] = {"fragment": 0, "settings": {}, "torch_rng": torch.get_rng_state(), **state["loop"]}
+    return {**saved, "may_have_swarm_critic": False, "policy": {"encoder": "mlp", **saved["policy"]}, "state": state}
 
 
 def _actor(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,7 +213,7 @@ def _observation(old: Mapping[str, Any]) -> dict[str, Any]:
 def _experience(old: Mapping[str, Any]) -> dict[str, Any]:
     rows = dict(old["replay"]["rows"])
     rows["seen"] = _observation(rows.pop("sight"))
-    return {**old["replay"], "rows": rows}
+    return {**old["replay"], "has_turns": False, "rows": rows}
 
 
 def _collectors(old: Mapping[str, Any]) -> dict[str, Any]:
@@ -216,7 +222,8 @@ def _collectors(old: Mapping[str, Any]) -> dict[str, Any]:
 
 def _collector(old: Mapping[str, Any]) -> dict[str, Any]:
     view = old["view"]
-    entries, size = view["history"], view["observations"].shape[-1]  # an entry was (observation, action, reward, 1)
+    entries = view["history"]
+    size = view["observations"].shape[-1]  # an entry was (observation, action, reward, 1)
     history = {"leaves": (entries[..., :size],), "actions": entries[..., size:-2], "rewards": entries[..., -2]}
     history["filled"] = entries[..., -1] > 0
     # Only a recurrent actor reads `continues`, and format 1 had none.

@@ -53,8 +53,10 @@ class Opponent:
     def actor_beside(self, ours: Actor) -> Actor:
         """Its policy, for the same environment."""
         assert self.saved is not None
-        spec, refusal = ours.spec, f"{self.who} cannot play {self.team}"
-        team, trained = SavedTeam(self.saved, spec), PolicyConfig(**self.saved["policy"])
+        spec = ours.spec
+        refusal = f"{self.who} cannot play {self.team}"
+        team = SavedTeam(self.saved, spec)
+        trained = PolicyConfig(**self.saved["policy"])
         own = {role: code for role, code in self.own_modules.items() if role in trained.own_modules}
         if difference := team.spec.difference_to_a_policy(spec):
             raise UsageError(f"{refusal}: its environment and this differ in their {difference}.")
@@ -104,7 +106,8 @@ def keep_opponents(opponents: Iterable[Opponent], folder: Path) -> None:
 
 def seat_opponents(actor: Actor, opponents: Iterable[Opponent]) -> list[tuple[Actor, dict[int, int]]]:
     """Check them all, and put those that are heard into the actor. Returns what was transplanted."""
-    transplants, taken = [], set()
+    transplants = []
+    taken = set()
     for opponent in opponents:
         taken.update(seats := opponent.seats_in(actor))
         if opponent.saved is None:
@@ -121,7 +124,8 @@ def seat_opponents(actor: Actor, opponents: Iterable[Opponent]) -> list[tuple[Ac
 
 
 def _take_in(actor: Actor, theirs: Actor, seats: dict[int, int], opponent: Opponent) -> None:
-    ours, then = vars(actor.config), vars(theirs.config)
+    ours = vars(actor.config)
+    then = vars(theirs.config)
     differing = [
         spelled(name, then[name]) for name in _MANNERS if not callable(ours[name]) and then[name] != ours[name]
     ]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from marl.config.commands import MOST_RUNS, Span, SweepOptions, read_axes
 from marl.config.files import FORMAT_VERSION, read_toml, toml_of, version_of, with_exact_arguments
 from marl.config.layers import build_options, read_values
 from marl.config.settings import Config
-from marl.config.sweeping import MOST_RUNS, Span, SweepOptions, read_axes
 from marl.errors import UsageError
 from marl.runs.job import HOW_TO_RUN
 from marl.runs.migrations import defaults_of, read_migrated

@@ -8,7 +8,9 @@ from marl.rollout.collector import CollectRequest
 from marl.rollout.rollout import Rollout
 
 PARTS = 10  # whole episodes may take one part of the budget, and a last batch may overrun it by as much
-ALWAYS_ALLOWED_STEPS, ALWAYS_ALLOWED_OVERRUN, ALWAYS_ALLOWED_SECONDS = 1000, 100, 10
+ALWAYS_ALLOWED_STEPS = 1000
+ALWAYS_ALLOWED_OVERRUN = 100
+ALWAYS_ALLOWED_SECONDS = 10
 
 
 class Batching:
@@ -19,7 +21,7 @@ class Batching:
         self._patience = max(60 * (config.minutes or math.inf) / PARTS, ALWAYS_ALLOWED_SECONDS)
         self.fragment = 0  # steps, once there are fragments
 
-    def fitted(self, request: CollectRequest, taken: int) -> CollectRequest:
+    def within_budget(self, request: CollectRequest, taken: int) -> CollectRequest:
         left = self._steps - taken
         if self.fragment and request.whole_episodes:
             steps = left if left < 1.5 * self.fragment else self.fragment  # a scrap would make a poor batch

@@ -19,8 +19,8 @@ from marl.runs.logs import Logs
 from marl.runs.tensorfile import is_plain
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
-from marl.training.diagnostics import describe_actions
 from marl.training.evaluation import Evaluation
+from marl.training.metrics import describe_actions
 from marl.viz.camera import Footage
 from marl.viz.recordings import Clip
 from marl.viz.report import write_report
@@ -105,7 +105,9 @@ class Recording(Callback):
         self._logged_step = training.steps
 
     def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
-        episodes, labels, rows = rollout.episodes, training.env_labels, len(rollout.trajectory.copies)
+        episodes = rollout.episodes
+        labels = training.env_labels
+        rows = len(rollout.trajectory.copies)
         most = min(SAMPLE_ROWS, rows_in_a_micro_batch(training.actor.spec))
         self._sample = rollout.trajectory[np.arange(0, rows, -(-rows // most))].numpy()
         label = labels[training.env_in_turn] if len(labels) > 1 else None
@@ -135,17 +137,20 @@ class Recording(Callback):
             self._write_row(training)
 
     def _write_episodes(self) -> None:
-        episodes, self._episodes = self._episodes, []
+        episodes = self._episodes
+        self._episodes = []
         self._logs.write("episodes", episodes)
 
     def _write_row(self, training: Training) -> None:
-        sample, stochastic = self._sample, training.algorithm.stochastic
+        sample = self._sample
+        stochastic = training.algorithm.stochastic
         actions, histograms = ({}, {}) if sample is None else describe_actions(training.actor, sample, stochastic)
         counts = {"episodes": training.episodes, "seconds": training.budget.seconds, **training.algorithm.counts}
         times = {f"time/{task}_s": seconds for task, seconds in training.clock.totals.items()}
         row = {**counts, **actions, **training.averages.take(), **times}
         self._logs.write_metrics(training.steps, row, histograms)
-        self._logged_step, self._evaluated = training.steps, False
+        self._logged_step = training.steps
+        self._evaluated = False
         shown = {"train": "return", "eval": "eval_return"}
         if len(teams := training.actor.groups.teams) > 1:
             shown = {f"eval {team}": f"eval_return_by_team/{team}" for team in list(teams)[:TEAMS_SHOWN]}
@@ -168,7 +173,8 @@ class Views(Callback):
                 write_views(views, training.path)
 
 
-SECONDS_BETWEEN_REPORTS, SHARE_FOR_REPORTS = 20, 0.01
+SECONDS_BETWEEN_REPORTS = 20
+SHARE_FOR_REPORTS = 0.01
 
 
 class Reporting(Callback):
@@ -194,16 +200,19 @@ class ObservationSample(Stateful, Callback):
     saved = ("_observations", "_alive", "_seen", "_rng")
 
     def __init__(self, spec: EnvSpec, size: int, seed: int) -> None:
-        self._alive, self._seen = np.zeros((size, len(spec.agents)), bool), 0
+        self._alive = np.zeros((size, len(spec.agents)), bool)
+        self._seen = 0
         self._observations = np.zeros((*self._alive.shape, spec.observation_size), np.float32)
         self._rng = np.random.default_rng(derive_seed(seed, Purpose.SAMPLE))
 
     def on_rollout_end(self, training: Training, rollout: Rollout) -> None:
-        numbers, size = self._seen + np.arange(len(rollout.alive)), len(self._alive)
+        numbers = self._seen + np.arange(len(rollout.alive))
+        size = len(self._alive)
         places = np.where(numbers < size, numbers, self._rng.integers(numbers + 1))
         kept = places < size
         seen = rollout.trajectory.inputs[np.flatnonzero(kept)].numpy()
-        self._observations[places[kept]], self._alive[places[kept]] = rollout.layout.flat(seen.leaves), seen.alive
+        self._observations[places[kept]] = rollout.layout.flat(seen.leaves)
+        self._alive[places[kept]] = seen.alive
         self._seen += len(numbers)
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
@@ -227,14 +236,17 @@ class StopOnPlateau(Callback):
     saved = ("_best", "_since", "_weights")
 
     def __init__(self, patience: int) -> None:
-        self._patience, self._since = patience, 0
+        self._patience = patience
+        self._since = 0
         self._best: float | None = None
         self._weights: dict[str, np.ndarray] = {}  # between rivals: when a team last gained
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
         self._since += 1
         if training.env_changes != evaluation.env_changes:  # a new stage starts its own count
-            self._best, self._since, self._weights = None, 0, {}
+            self._best = None
+            self._since = 0
+            self._weights = {}
         elif self._has_gained(training, evaluation):
             self._since = 0
         if self._since >= self._patience:
@@ -247,9 +259,9 @@ class StopOnPlateau(Callback):
                 gained = not self._weights or training.evaluator.has_any_team_gained(weights, self._weights, evaluation)
             self._weights = weights if gained else self._weights
             return gained
-        merit = float(evaluation.merits().mean())
-        gained = self._best is None or merit > self._best
-        self._best = merit if gained else self._best
+        net_return = float(evaluation.net_returns().mean())
+        gained = self._best is None or net_return > self._best
+        self._best = net_return if gained else self._best
         return gained
 
 
@@ -259,7 +271,8 @@ class Curriculum(Callback):
     saved = ("_stage",)
 
     def __init__(self, stages: Sequence[Mapping[str, Any]]) -> None:
-        self._stages, self._stage = stages, 0
+        self._stages = stages
+        self._stage = 0
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
         ahead = self._stages[self._stage :]

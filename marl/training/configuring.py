@@ -164,7 +164,8 @@ def _check_together(config: Config, kind: type[Algorithm]) -> None:
     if any(config.eval_env_kwargs) and not config.eval_env:
         raise UsageError("--eval-env-kwargs needs --eval-env.")
     for name in ("env", "eval_env"):
-        envs, kwargs = getattr(config, name), getattr(config, f"{name}_kwargs")
+        envs = getattr(config, name)
+        kwargs = getattr(config, f"{name}_kwargs")
         if len(kwargs) not in (1, len(envs) or 1):
             raise UsageError(f"Give {flag(name)}-kwargs once, or once for each of the {len(envs)} environments.")
     if config.steps is None and config.minutes is None:

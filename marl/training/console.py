@@ -16,7 +16,8 @@ class Console:
     """A progress bar on a terminal, and plain lines elsewhere."""
 
     def __init__(self, quiet: bool) -> None:
-        self._quiet, self._said = quiet, set[str]()
+        self._quiet = quiet
+        self._said = set[str]()
         self._bar: Progress | None = None
         self._last_line = -float(SECONDS_BETWEEN_LINES)
 

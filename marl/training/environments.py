@@ -121,7 +121,9 @@ def spec_of(environment: Environment, options: BatchOptions) -> EnvSpec:
 
 def warm_up_normaliser(actor: Actor, config: Config, steps: int) -> None:
     """Show it a few random steps, on copies of their own."""
-    seen, seed, on_cpu = [], derive_seed(config.seed, Purpose.NORMALISER_WARMUP), Actor(actor.spec, config)
+    seen = []
+    seed = derive_seed(config.seed, Purpose.NORMALISER_WARMUP)
+    on_cpu = Actor(actor.spec, config)
     for source, kwargs in config.environments:
         options = batch_options(actor.spec, config, side_copies(config, source, WARMUP_COPIES), seed, draw=False)
         with seeded_globals(seed), build(source, kwargs, options) as batch:

@@ -100,10 +100,13 @@ def _numbers_in(infos: Mapping) -> dict[str, list[float]]:
 
 def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
     """As JSON data. The return is that of the agents in the `scored` seats."""
-    episodes, details, groups = played.episodes, played.details, actor.groups
+    episodes = played.episodes
+    details = played.details
+    groups = actor.groups
     lengths = episodes.lengths
     returns = episodes.returns_of(scored) if episodes.present[:, scored].any() else np.zeros(len(lengths))
-    totals, counts = episodes.returns.sum(0).tolist(), episodes.present.sum(0).tolist()
+    totals = episodes.returns.sum(0).tolist()
+    counts = episodes.present.sum(0).tolist()
     offers = int(details.offers.sum())
     offer_bits = actor.network.exchange.width * actor.config.bits
     summary: dict[str, Any] = {

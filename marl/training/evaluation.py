@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,15 +19,19 @@ from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.environments import evaluation_environments, labels, selection_environments
 from marl.training.episode_metrics import Played, report
-from marl.training.manner import gains_from_sampling, should_sample
 from marl.training.playing import UNLIMITED, Allowance, EvaluationPlan
 from marl.viz.camera import Filming
 
-SIMULATED, SIMULATED_PER_MINUTE = 200, 25  # episodes of an evaluation: at most, and for each minute of a run
+SIMULATED = 200  # episodes of an evaluation on the simulator, at most
+SIMULATED_PER_MINUTE = 25  # of those, for each minute of a run
 # An evaluation may take this share of the steps since the last, and so many more. It waits until that buys a few.
-SHARE, EXTRA_STEPS, FEW_EPISODES = 0.15, 1000, 5
+SHARE = 0.15
+EXTRA_STEPS = 1000
+FEW_EPISODES = 5
 # A closing score plays so many episodes, if they fit into that share of the run's steps, or into that many.
-CLOSING, CLOSING_SHARE, CLOSING_STEPS = 100, 0.25, 10_000
+CLOSING = 100
+CLOSING_SHARE = 0.25
+CLOSING_STEPS = 10_000
 COMPARING_EVERY = 3  # evaluations, of which the first also tries the other way of playing
 
 
@@ -56,17 +60,17 @@ class Evaluation:
         teams = dict.fromkeys(team for table in tables for team in table)
         return {team: float(np.mean([table[team] for table in tables if team in table])) for team in teams}
 
-    def merits(self, seats: Sequence[int] | None = None, env: int | None = None) -> np.ndarray:
+    def net_returns(self, seats: Sequence[int] | None = None, env: int | None = None) -> np.ndarray:
         """[episode]: what those agents earned, less the cost of talk, in one environment or on average over all.
 
         That cost counts, or the best checkpoint would be one from before the team learned to keep quiet.
         """
-        merits = [
+        net_returns = [
             each.episodes.mean_returns_of(self.scored if seats is None else list(seats))
             - self.talk_cost * each.details.offers / each.details.speakers.clip(1)
             for each in (self.played if env is None else [self.played[env]])
         ]
-        return np.mean([each[: min(map(len, merits))] for each in merits], 0)
+        return np.mean([each[: min(map(len, net_returns))] for each in net_returns], 0)
 
 
 def default_episodes(environments: list[Environment]) -> int:
@@ -76,7 +80,8 @@ def default_episodes(environments: list[Environment]) -> int:
 def evaluation_of(
     actors: list[Actor], environments: list[Environment], plan: EvaluationPlan, env_changes: Mapping[str, Any]
 ) -> Evaluation:
-    reports, played = [], []
+    reports = []
+    played = []
     for actor, label, environment in zip(actors, labels(environments), environments, strict=True):
         played.append(plan.play(actor, environment))
         figures = report(played[-1], actor, scored_seats(actor, plan.opponents))
@@ -93,7 +98,8 @@ class Evaluator(Stateful):
 
     def __init__(self, spec: EnvSpec, config: Config, opponents: Sequence[Opponent], stochastic: bool = True) -> None:
         """A `stochastic` algorithm learns how widely continuous actions spread."""
-        self.actor, self._config = Actor(spec, config).eval(), config
+        self.actor = Actor(spec, config).eval()
+        self._config = config
         self.deterministic = config.eval_deterministic is not False  # how the policy plays, as far as is known
         self._finds_out = config.eval_deterministic is None and (stochastic or spec.layout.heads > 0)
         self._teams = [
@@ -152,19 +158,20 @@ class Evaluator(Stateful):
     def play_again(self, weights: dict[str, np.ndarray], deterministic: bool, like: Evaluation) -> Evaluation:
         """Other weights, on the episodes of that evaluation."""
         self.actor.load_weights(weights)
-        plan = self._plan(len(like.merits()))
+        plan = self._plan(len(like.net_returns()))
         return self._played(replace(plan, deterministic=deterministic), like.env_changes)
 
     def has_any_team_gained(self, new: dict[str, np.ndarray], old: dict[str, np.ndarray], like: Evaluation) -> bool:
         """Whether some team's new weights clearly beat its old ones, against the old weights of its rivals."""
         before = self.play_again(old, like.deterministic, like)
-        newer, mixed = Actor(self.actor.spec, self._config), Actor(self.actor.spec, self._config)
+        newer = Actor(self.actor.spec, self._config)
+        mixed = Actor(self.actor.spec, self._config)
         newer.load_weights(new)
         for seats in self._teams:
             mixed.load_weights(old)
             transplant(mixed, newer, {seat: seat for seat in seats})
             after = self.play_again(mixed.weights(), like.deterministic, like)
-            if compare_paired(after.merits(seats), before.merits(seats)) is Comparison.HIGHER:
+            if compare_paired(after.net_returns(seats), before.net_returns(seats)) is Comparison.HIGHER:
                 return True
         return False
 
@@ -207,7 +214,7 @@ class Evaluator(Stateful):
         """The last evaluation settles how the run plays, so it is worth more episodes where those are short."""
         length = max(each["length"]["mean"] for each in evaluation.reports)
         episodes = min(int(_closing_steps(steps) / 4 / length), CLOSING)
-        if self._config.eval_episodes or episodes < 2 * len(evaluation.merits()):
+        if self._config.eval_episodes or episodes < 2 * len(evaluation.net_returns()):
             return None
         return self._plan(episodes, Allowance(2 * episodes * length, length))
 
@@ -235,3 +242,39 @@ class Evaluator(Stateful):
 
 def _closing_steps(steps: int) -> float:
     return max(CLOSING_SHARE * steps, CLOSING_STEPS)
+
+
+MOST_TEAMS = 4  # that are tried one by one
+OFFSET = 1 / 3  # the share of its losses that a mix wins back, at least
+
+# Plays an evaluation in which the agents in these seats sample, and the others are greedy.
+Play = Callable[[tuple[int, ...]], "Evaluation"]
+
+
+def gains_from_sampling(play: Play, teams: Sequence[tuple[int, ...]], chooses: bool) -> list[Comparison]:
+    """How each team that learns does if it alone samples. Of many, those that greedy play serves worst are tried.
+
+    If it `chooses` among discrete actions, a rival may be mixing them.
+    """
+    greedy = play(())
+    worst_first = sorted(teams, key=lambda seats: float(np.mean(greedy.net_returns(seats))))
+    compare = _compare_allowing_for_mixing if chooses and len(teams) > 1 else compare_paired
+    return [compare(play(seats).net_returns(seats), greedy.net_returns(seats)) for seats in worst_first[:MOST_TEAMS]]
+
+
+def _compare_allowing_for_mixing(sampled: np.ndarray, greedy: np.ndarray) -> Comparison:
+    """Samples that are mistakes nearly always lose. Those of a mix also win, even if the mix is a little off."""
+    gains = sampled[: len(greedy)] - greedy[: len(sampled)]
+    is_offset = gains.clip(min=0).sum() > -OFFSET * gains.clip(max=0).sum()
+    verdict = compare_paired(sampled, greedy)
+    return Comparison.UNCLEAR if verdict is Comparison.LOWER and is_offset else verdict
+
+
+def should_sample(gains: Sequence[Comparison]) -> bool:
+    """A lone team samples only if that is clearly better. Rivals sample unless it is clearly worse.
+
+    At a mixed equilibrium, sampling costs a team nothing, while its greedy play would be easy to exploit.
+    """
+    if Comparison.HIGHER in gains:
+        return True
+    return len(gains) > 1 and Comparison.UNCLEAR in gains and Comparison.LOWER not in gains

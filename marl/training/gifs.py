@@ -20,7 +20,8 @@ from marl.viz.camera import Footage
 from marl.viz.recordings import Clip, name_gif, write_gif
 
 # Shares of a run's time: the most that drawing may take of --minutes, and the cost of recording that is worth a word.
-MOST_DRAWING, MUCH = 0.25, 0.2
+MOST_DRAWING = 0.25
+MUCH = 0.2
 SECONDS_BEFORE_JUDGING = 10
 
 
@@ -53,7 +54,8 @@ class Gifs(Callback):
                 film_again(training, evaluation, "eval", training.episodes, training.steps)
 
     def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:
-        seconds, cost = self._seconds(training), self._filming + self._drawing
+        seconds = self._seconds(training)
+        cost = self._filming + self._drawing
         if seconds > SECONDS_BEFORE_JUDGING and cost > MUCH * seconds and not self._told_cost:
             self._told_cost = True
             training.console.notice(

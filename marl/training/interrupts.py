@@ -34,7 +34,8 @@ class Interrupts:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Put an interrupt off until the block is done."""
-        outer, self._holding = self._holding, True
+        outer = self._holding
+        self._holding = True
         try:
             yield
         finally:
@@ -50,7 +51,9 @@ class Interrupts:
         try:
             yield
         finally:
-            asked, self._patient, self._asked = self._asked, False, False
+            asked = self._asked
+            self._patient = False
+            self._asked = False
         if asked:
             raise KeyboardInterrupt
 

@@ -76,7 +76,8 @@ def _idle(config: Config, spec: EnvSpec) -> Iterator[str]:
         **find_algorithm(config.algo).defaults,
     }
     changed = [name for name, value in config.values.items() if value != defaults[name] and value is not None]
-    used, by_reason = find_algorithm(config.algo).flags(), defaultdict(list)
+    used = find_algorithm(config.algo).flags()
+    by_reason = defaultdict(list)
     if unused := [flag(name) for name in changed if name in config.algo_flags and name not in used]:
         yield f"{config.algo_name} does not use {', '.join(unused)}."
     for name in changed:
@@ -89,11 +90,11 @@ def _idle(config: Config, spec: EnvSpec) -> Iterator[str]:
 
 def _reasons(config: Config, spec: EnvSpec) -> list[tuple[bool, str, str]]:
     """Whether each holds, its words, and the settings that it leaves idle."""
-    kind, layout, alone = find_algorithm(config.algo), spec.layout, len(spec.agents) == 1
-    radio, spread = (
-        "topology drop_rate range bits channel_noise delay talk_cost share_observations",
-        "distribution initial_std",
-    )
+    kind = find_algorithm(config.algo)
+    layout = spec.layout
+    alone = len(spec.agents) == 1
+    radio = "topology drop_rate range bits channel_noise delay talk_cost share_observations"
+    spread = "distribution initial_std"
     unshaped = config.reward_floor is None and config.observation_bonus is None
     return [
         (

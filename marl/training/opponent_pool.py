@@ -15,7 +15,8 @@ from marl.runs.opponents import Opponent, seat_opponents
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 
-POOL, JOININGS = 12, 40  # earlier weights that are kept, and how often in a run more are added
+POOL = 12  # earlier weights that are kept
+JOININGS = 40  # how often in a run more are added
 AGAINST_THE_PAST = 0.5  # the share of batches
 
 
@@ -23,7 +24,8 @@ class OpponentPool(Stateful):
     saved = ("_pool", "_rng")
 
     def __init__(self, actor: Actor, config: Config, opponents: Sequence[Opponent]) -> None:
-        self._actor, self.opponents = actor, opponents
+        self._actor = actor
+        self.opponents = opponents
         self._fixed = seat_opponents(actor, opponents)
         self._learners = [seats.tolist() for team, seats in actor.groups.teams.items() if team not in config.opponent]
         if config.self_play and len(self._learners) < 2:

@@ -19,7 +19,8 @@ from marl.seeds import derive_seed, seeded_globals
 from marl.training.episode_metrics import EpisodeMetrics, Played
 from marl.viz.camera import Filming
 
-AT_ONCE, AT_ONCE_IF_BUILT_IN = 50, 500  # copies
+AT_ONCE = 50
+AT_ONCE_IF_BUILT_IN = 500  # copies
 BUILT_IN_DISCOUNT = 50  # so many steps of a built-in environment count as one, since all its copies step in one call
 FEWEST_SIDE_BY_SIDE = 5  # episodes. Fewer are played sooner than it can be found out whether they may be
 CHECKED = 10  # episodes
@@ -63,7 +64,8 @@ class EvaluationPlan:
         for opponent in self.opponents:
             sampled[opponent.seats_in(actor)] = opponent.is_heard and not opponent.deterministic
         # With dice of their own, samples leave the radio's noise and the opponents' luck as they are in greedy play.
-        rng, dice = np.random.default_rng(seed), np.random.default_rng([seed, 1])
+        rng = np.random.default_rng(seed)
+        dice = np.random.default_rng([seed, 1])
         playing = Playing(actor, rng, sampled, dice)
         return Collector(HostArena(statistics, playing, self.opponents), playing)
 
@@ -122,7 +124,9 @@ class EvaluationPlan:
         with seeded_globals(derive_seed(self.seed, 0)):
             env = build(*environment, replace(options, draw=self.filming.every > 0))
         with env:
-            metrics, collector, done = EpisodeMetrics(env, actor, self.filming), None, 0
+            metrics = EpisodeMetrics(env, actor, self.filming)
+            collector = None
+            done = 0
             while collector is None or self._affordable(environment, done, collector.steps_played):
                 with seeded_globals(seed := derive_seed(self.seed, done)):
                     env.seed(self.seed, done)

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from marl.config.files import fingerprint_in, inexact_in, to_toml, toml_of
+from marl.config.files import exactly, fingerprint_in, inexact_in, to_toml, toml_of
 from marl.config.layers import RESUME_SETTINGS, flag
 from marl.config.settings import ARGUMENTS, Config, PolicyConfig
-from marl.config.values import exactly
 from marl.envs.spec import EnvSpec, reading_of
 from marl.errors import UsageError, say
 from marl.policy.actor import ActorNetwork
@@ -66,7 +65,8 @@ def config_to_resume(
     for number, (team, who) in enumerate(written.opponent.items()):
         if has_copy(folder, number) and given.get("opponent", written.opponent)[team] != who:
             raise _cannot_change("opponent", folder)
-    config, inexact = build_config({"config": folder / "config.toml", **settings}), inexact_in(folder / "config.toml")
+    config = build_config({"config": folder / "config.toml", **settings})
+    inexact = inexact_in(folder / "config.toml")
     for name in ARGUMENTS:
         if _exact_part(getattr(written, name), inexact) != _exact_part(getattr(config, name), inexact):
             raise _cannot_change(name, folder)
@@ -98,7 +98,7 @@ def fixed_settings(values: Mapping[str, Any]) -> dict[str, str]:
 def _require_unedited(folder: Path, written: Config, saved: Mapping[str, Any]) -> None:
     """Or the report would credit the new settings with what the old ones learned."""
     now = fixed_settings(written.values)
-    for name, then in (saved["state"]["loop"].get("settings") or fixed_settings(saved["policy"])).items():
+    for name, then in (saved["state"]["loop"]["settings"] or fixed_settings(saved["policy"])).items():
         if now[name] != then and not (name == "replay_size" and int(now[name]) < int(then)):
             raise UsageError(
                 f"{folder / 'config.toml'} now has {now[name]} for {name}, and the run trained with {then}. "
@@ -135,14 +135,16 @@ def carry_on(training: Training, saved: Mapping[str, Any], new_budget: bool) -> 
     training.budget.start(saved["seconds"])
     if training.progress < 1 and (new_budget or not training.stopped_because):
         training.reopened = training.is_over or bool(training.stopped_because)
-        training.is_over, training.stopped_because = False, ""
+        training.is_over = False
+        training.stopped_because = ""
     if training.is_over:
         say("This run is over. To train on, give it a new budget: --steps or --minutes.")
 
 
 def tidy(training: Training, written: Config, damaged: list[Path]) -> None:
     """Clear away what came after the checkpoint, and note any new budget or replay size. `Logs` cuts its own files."""
-    folder, config = training.path, training.config
+    folder = training.path
+    config = training.config
     for path in damaged:
         path.with_suffix(".json").unlink(missing_ok=True)
         path.replace(path.with_suffix(".damaged"))
@@ -165,15 +167,17 @@ def tidy(training: Training, written: Config, damaged: list[Path]) -> None:
 def take_weights(training: Training, run: str) -> None:
     """The policy with its normalisers and, where they fit, the critics. Optimisers and counts start afresh."""
     saved = load_start(run, ["policy", "learner"])
-    config, same_agents = training.config, saved["env"]["agents"] == training.actor.spec.agents
+    config = training.config
+    same_agents = saved["env"]["agents"] == training.actor.spec.agents
     same_teams = saved["policy"]["teams"] == config.teams and (same_agents or config.teams == "one")
-    if not same_teams or saved.get("opponents") or config.opponent:
+    if not same_teams or saved["opponents"] or config.opponent:
         _take_teams(training, saved, run)
         return
-    team, state = SavedTeam(saved, training.actor.spec), saved["state"]
+    team = SavedTeam(saved, training.actor.spec)
+    state = saved["state"]
     _require_same_spaces(training, saved, team.spec)
     try:
-        training.actor.load_state_dict(team.fitted(state["policy"]))
+        training.actor.load_state_dict(team.weights_for_these_agents(state["policy"]))
     except _MISFIT as error:
         if not ((differing := _differences(training, saved)) or team.is_same):
             raise team.refusal(_gist(error)) from error
@@ -181,7 +185,7 @@ def take_weights(training: Training, run: str) -> None:
     training.actor.preprocessor.reward_scale.hold_if_unmeasured()
     for name, network in training.algorithm.networks.items():
         theirs = state.get("learner", {}).get(name, {})  # a snapshot has only a policy
-        theirs = team.fitted(theirs) if isinstance(network, Normaliser) else theirs
+        theirs = team.weights_for_these_agents(theirs) if isinstance(network, Normaliser) else theirs
         shapes = [{key: part.shape for key, part in each.items()} for each in (network.state_dict(), theirs)]
         if isinstance(network, ActorNetwork):  # a target
             network.load_state_dict(training.actor.network.state_dict())
@@ -193,13 +197,16 @@ def take_weights(training: Training, run: str) -> None:
 
 def _take_teams(training: Training, saved: Mapping[str, Any], run: str) -> None:
     """Only the policies, of the teams whose agents all have their like among those that learned there."""
-    actor, ours = training.actor, training.actor.spec
+    actor = training.actor
+    ours = training.actor.spec
     theirs = actor_from(saved, training.config.own_modules, {}, SavedTeam(saved))
-    trained, taken = theirs.spec, []
+    trained = theirs.spec
+    taken = []
     any_number = theirs.config.share_parameters and theirs.config.teams in ("one", "by-name")
 
     def like(seat: int) -> int | None:
-        name, own = ours.agents[seat], (ours.observations[seat], ours.actions[seat])
+        name = ours.agents[seat]
+        own = (ours.observations[seat], ours.actions[seat])
         kin = [each for each in trained.agents if team_name(each) == team_name(name) and each not in theirs.unlearned]
         kin = [each for each in kin if each == name or (any_number and name not in trained.agents)]
         fitting = [i for i in map(trained.index, kin) if (trained.observations[i], trained.actions[i]) == own]
@@ -228,7 +235,8 @@ def _take_teams(training: Training, saved: Mapping[str, Any], run: str) -> None:
 
 
 def _differences(training: Training, saved: Mapping[str, Any]) -> str:
-    then, now = vars(PolicyConfig(**saved["policy"])), vars(training.config)
+    then = vars(PolicyConfig(**saved["policy"]))
+    now = vars(training.config)
     differing = [f"{flag(name)} {then[name]}" for name in then if then[name] != now[name]]
     return f" It trained with {', '.join(differing)}." * bool(differing)
 

@@ -43,12 +43,12 @@ from marl.training.callbacks import (
 )
 from marl.training.configuring import algorithm_of, build_config, exploration_of, saved_config
 from marl.training.console import Console
+from marl.training.defaults import adapted_to_spaces, settled
 from marl.training.environments import (
     common_spec,
     require_room_to_evaluate,
     warm_up_normaliser,
 )
-from marl.training.fitting import fitted, settled
 from marl.training.gifs import Gifs, can_film_training, film_again
 from marl.training.hardware import choose_device, collects_there, using_threads
 from marl.training.notices import notices
@@ -121,7 +121,8 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
                 restoring.carry_on(training, saved, new_budget=bool(settings.get("steps") or settings.get("minutes")))
             elif config.init_from is not None:
                 restoring.take_weights(training, config.init_from)
-            spent, saved = 0 if saved is None else saved["seconds"], None  # it may hold a replay
+            spent = 0 if saved is None else saved["seconds"]
+            saved = None  # it may hold a replay
             restoring.tidy(training, written, damaged)
             return _carry_out(training, spent)
 
@@ -129,7 +130,7 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
 def rehearse(config: Config, here: bool = True, is_searched: bool = False) -> tuple[Config, list[str]]:
     """Raise what `start` would before it trains, and return its settings and its remarks. Nothing is written."""
     # Each run surveys its environment for itself. But a search must know of rivals before it starts.
-    config, spec = (settled if is_searched else fitted)(config, find_opponents(config.opponent, config))
+    config, spec = (settled if is_searched else adapted_to_spaces)(config, find_opponents(config.opponent, config))
     if is_searched:
         require_a_moving_mean(spec, config, "--search")
     if here:
@@ -159,7 +160,8 @@ def _assembled(
     else:
         config, spec = (config, rehearsed) if rehearsed else settled(config, opponents)
     topology = settle(spec.topology if config.topology is None else config.topology, spec.agents)
-    config, kind = dataclasses.replace(config, topology=topology), algorithm_of(config)
+    config = dataclasses.replace(config, topology=topology)
+    kind = algorithm_of(config)
     require_memory(spec, config, kind)
     with using_threads(kind.torch_threads(config)), torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(derive_seed(config.seed, Purpose.WEIGHTS))
@@ -214,7 +216,8 @@ def _asked_for(training: Training) -> Iterator[Callback]:
 
 
 def _carry_out(training: Training, seconds_spent: float) -> Run:
-    console, folder = training.console, training.path
+    console = training.console
+    folder = training.path
     training.settings = restoring.fixed_settings(saved_config(folder).values)
     console.table(summary.opening(training))
     for notice in notices(training.config, training.actor.spec):
@@ -238,7 +241,9 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
 
 def _conclude(training: Training) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
-    folder, config, seconds_spent = training.path, training.config, training.budget.seconds
+    folder = training.path
+    config = training.config
+    seconds_spent = training.budget.seconds
     if not training.algorithm.has_learned:
         training.console.notice(f"{training.algorithm.why_not_learned()}, so nothing was learned.")
     best = load_saved(folder, None)

@@ -21,7 +21,8 @@ class Saving(Callback):
     def on_start(self, training: Training) -> None:
         is_saved = checkpoints.newest_first(training.path) and not training.reopened
         self._saved = (training.steps, training.is_over) if is_saved else None
-        self._saved_at, self._evaluated = training.budget.seconds, False
+        self._saved_at = training.budget.seconds
+        self._evaluated = False
         self._save_latest(training)
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
@@ -64,13 +65,13 @@ def _save_if_best(training: Training, name: str, evaluation: Evaluation, env: in
 
     It is held against the peak so far. Against the last winner, a slow decline would pass one small step at a time.
     """
-    merits = evaluation.merits(env=env)
+    net_returns = evaluation.net_returns(env=env)
     # One team's return says nothing of a checkpoint if its rivals have changed too.
     peak = None if training.evaluator.has_rivals else _peak(training, name, evaluation, env)
-    if peak is not None and compare_paired(merits, peak) is Comparison.LOWER:
+    if peak is not None and compare_paired(net_returns, peak) is Comparison.LOWER:
         return
-    if peak is None or merits[: len(peak)].mean() >= peak[: len(merits)].mean():
-        peak = merits
+    if peak is None or net_returns[: len(peak)].mean() >= peak[: len(net_returns)].mean():
+        peak = net_returns
     score = evaluation.mean_return if env is None else evaluation.reports[env]["mean_return"]
     state = {"policy": training.actor.state_dict(), "learner": training.algorithm.state_dict(), "peak": peak}
     _save(training, name, state, eval_return=score, env_changes=evaluation.env_changes)
@@ -88,7 +89,7 @@ def _peak(training: Training, name: str, evaluation: Evaluation, env: int | None
         return saved["state"]["peak"]
     saved = load_saved(training.path, name)  # an earlier format kept only the mean
     with training.clock.timing("evaluate"):
-        return training.evaluator.play_again(weights_of(saved), saved["deterministic"], evaluation).merits(env=env)
+        return training.evaluator.play_again(weights_of(saved), saved["deterministic"], evaluation).net_returns(env=env)
 
 
 def _save(training: Training, name: str, state: dict[str, Any], **more: Any) -> None:

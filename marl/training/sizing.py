@@ -19,7 +19,8 @@ WORKER = 200 * 2**20  # an interpreter with torch in it
 
 
 def require_memory(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> None:
-    needs, free = dict(estimates(spec, config, kind)), free_memory()
+    needs = dict(estimates(spec, config, kind))
+    free = free_memory()
     if (total := sum(needs.values())) > free:
         what, flags = max(needs, key=needs.__getitem__)
         raise UsageError(
@@ -30,8 +31,10 @@ def require_memory(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> None
 
 def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[tuple[tuple[str, str], int]]:
     """What takes main memory and the flags that decide it, with its bytes. Replay sees to itself."""
-    agents, (steps, updated) = len(spec.agents), kind.rows_at_once(config)
-    embeddings, offer = _embedding_size(spec, config), spec.layout.width + config.message_size
+    agents = len(spec.agents)
+    steps, updated = kind.rows_at_once(config)
+    embeddings = _embedding_size(spec, config)
+    offer = spec.layout.width + config.message_size
     yield (
         ("networks", "--hidden, --critic-hidden or --history"),
         FLOAT * FLOATS_PER_WEIGHT * weights(spec, config, kind),
@@ -68,7 +71,9 @@ def estimates(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> Iterator[
 
 def weights(spec: EnvSpec, config: Config, kind: type[Algorithm]) -> int:
     """In the large layers of the policy and of one critic."""
-    hidden, width, embeddings = config.hidden, config.critic_hidden, _embedding_size(spec, config)
+    hidden = config.hidden
+    width = config.critic_hidden
+    embeddings = _embedding_size(spec, config)
     offer = spec.layout.width + config.message_size * (config.rounds > 0)
     policy = hidden * (embeddings + hidden + offer + (config.rounds > 0) * (hidden + 3 * offer))
     memory = 2 * 3 * hidden * embeddings * config.recurrent

@@ -18,9 +18,14 @@ from marl.rollout.rollout import Rollout
 from marl.training.callbacks import Callback
 from marl.training.trainer import Training
 
-LEAST_STEPS, MOST_STEPS, LOOKING_EVERY = 200, 2000, 20  # of random play. Within those, a tenth of the budget
-ENOUGH_TRANSFERS, ENOUGH_EPISODES = 10, 20  # that show a sum to be constant
-ENOUGH_ROWS, OPPOSED = 100, -0.5  # for a correlation between two agents' rewards, and one that is worth a word
+# Steps of random play. Within these limits, it takes a tenth of the budget.
+LEAST_STEPS = 200
+MOST_STEPS = 2000
+LOOKING_EVERY = 20
+ENOUGH_TRANSFERS = 10
+ENOUGH_EPISODES = 20  # that show a sum to be constant
+ENOUGH_ROWS = 100  # for a correlation between two agents' rewards
+OPPOSED = -0.5  # one that is worth a word
 ADVICE = "Add --teams each or by-name if they are rivals, or --teams one if they are not."
 
 

@@ -13,8 +13,12 @@ from marl.training.trainer import Training
 
 
 def opening(training: Training) -> dict[str, str]:
-    config, actor, env_labels = training.config, training.actor, training.env_labels
-    agents, teams, pictures = actor.spec.agents, actor.groups.teams, actor.spec.observation_layout.pictures
+    config = training.config
+    actor = training.actor
+    env_labels = training.env_labels
+    agents = actor.spec.agents
+    teams = actor.groups.teams
+    pictures = actor.spec.observation_layout.pictures
     limits = [
         f"{config.steps:,} steps" if config.steps else "",
         f"{config.minutes:.4g} minutes" if config.minutes else "",
@@ -61,8 +65,10 @@ def _impaired(settings: Mapping[str, Any]) -> list[str]:
 
 
 def closing(training: Training, seconds_spent: float, result: Mapping[str, Any], gifs: list[Path]) -> dict[str, str]:
-    (minutes, seconds), folder = divmod(round(seconds_spent), 60), training.path
-    score, reports = score_of(result), result["reports"]
+    minutes, seconds = divmod(round(seconds_spent), 60)
+    folder = training.path
+    score = score_of(result)
+    reports = result["reports"]
     rows = {"trained": f"{training.steps:,} steps and {training.episodes:,} episodes in {minutes}:{seconds:02d}"}
     if training.stopped_because:
         rows["stopped"] = training.stopped_because

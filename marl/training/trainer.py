@@ -20,13 +20,13 @@ from marl.policy.actor import Actor
 from marl.rollout.pool import Pool
 from marl.rollout.rollout import Episodes
 from marl.runs.opponents import scored_seats
-from marl.training.averages import Averages, Unread
 from marl.training.batching import Batching
 from marl.training.callbacks import Callback, Episode
 from marl.training.console import Console
 from marl.training.environments import labels, require_same_spaces
 from marl.training.evaluation import Evaluator
 from marl.training.interrupts import Interrupts
+from marl.training.metrics import Averages, Unread
 from marl.training.opponent_pool import JOININGS, OpponentPool
 
 EVALUATIONS_PER_RUN = 10
@@ -47,17 +47,25 @@ class Training:
         console: Console,
         opponent_pool: OpponentPool,
     ) -> None:
-        self.config, self.actor, self.pool, self.console = config, actor, pool, console
-        self.algorithm, self.opponent_pool = algorithm, opponent_pool
+        self.config = config
+        self.actor = actor
+        self.pool = pool
+        self.console = console
+        self.algorithm = algorithm
+        self.opponent_pool = opponent_pool
         self.evaluator = Evaluator(actor.spec, config, opponent_pool.opponents, algorithm.stochastic)
         self.env_labels = labels(config.environments)
         self.scored = scored_seats(actor, opponent_pool.opponents)
-        self.budget, self.clock, self.averages = Budget(config.steps, config.minutes), Clock(), Averages()
-        self.interrupts, self._batching = Interrupts(), Batching(config)
+        self.budget = Budget(config.steps, config.minutes)
+        self.clock = Clock()
+        self.averages = Averages()
+        self.interrupts = Interrupts()
+        self._batching = Batching(config)
         self.callbacks: Sequence[Callback] = []
         self.episodes = self._batches = 0
         self.env_changes: dict[str, Any] = {}
-        self.stopped_because, self.is_over = "", False
+        self.stopped_because = ""
+        self.is_over = False
         self.reopened = False  # its last checkpoint says that it is over, and it has a new budget
         self._savable = all(map(is_batched, config.env))
         self._mid_batch = False
@@ -127,7 +135,8 @@ class Training:
 
     def _take_batch(self, evaluations: Interval, collect: bool) -> None:
         """Collect, learn, and evaluate if it is time to."""
-        self._mid_batch, updates = True, Averages()
+        self._mid_batch = True
+        updates = Averages()
         overlap = self.algorithm.overlaps(self.config)
         try:
             if collect:
@@ -146,12 +155,14 @@ class Training:
             self._evaluate(is_last=over)
         self.is_over = over or bool(self.stopped_because)
         with self.interrupts.held():
-            self._mid_batch, self._batches = False, self._batches + 1
+            self._mid_batch = False
+            self._batches = self._batches + 1
             self._tell("on_update_end", updates.take())
 
     def _collect(self, meanwhile: Callable[[], None]) -> None:
-        request = self._batching.fitted(self.algorithm.request(self.budget), self.steps)
-        seconds, progress = self.budget.seconds_left, self.progress
+        request = self._batching.within_budget(self.algorithm.request(self.budget), self.steps)
+        seconds = self.budget.seconds_left
+        progress = self.progress
         request = dataclasses.replace(
             request, env=self.env_in_turn, seconds=seconds, progress=progress, number=self._batches
         )
@@ -161,7 +172,7 @@ class Training:
         self.averages.add("time/step_ms", 1000 * self.clock.last, rollout.steps)
         with self.interrupts.held():
             self.budget.steps += rollout.steps
-            self._note_turns(rollout.has_turns)
+            self._note_turns(bool(rollout.trajectory.inputs.waiting.any()))
             if rollout.cut_short and self.progress < 1:
                 self.console.notice(self._batching.change_to_fragments(request, rollout))
             with self.clock.timing("update"):
@@ -177,7 +188,8 @@ class Training:
             self.actor.spec = self.evaluator.actor.spec = dataclasses.replace(self.actor.spec, has_turns=True)
 
     def _learn(self, means: Averages) -> None:
-        updates, unread = self.algorithm.updates(self.budget), Unread()
+        updates = self.algorithm.updates(self.budget)
+        unread = Unread()
         try:
             while self.budget.seconds_left > 0:
                 with self.interrupts.held(), self.clock.timing("update"):
@@ -207,7 +219,8 @@ class Training:
             getattr(callback, event)(self, *details)
 
     def _each(self, episodes: Episodes) -> Iterator[Episode]:
-        agents, env = self.actor.spec.agents, self.env_labels[self.env_in_turn]
+        agents = self.actor.spec.agents
+        env = self.env_labels[self.env_in_turn]
         columns = (
             episodes.lengths,
             episodes.mean_returns_of(self.scored),
@@ -247,9 +260,10 @@ class Training:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """Carry on from a checkpoint."""
-        state, loop = saved["state"], saved["state"]["loop"]
+        state = saved["state"]
+        loop = saved["state"]["loop"]
         self.actor.load_state_dict(state["policy"])
-        self._note_turns(saved["env"].get("has_turns", False))
+        self._note_turns(saved["env"]["has_turns"])
         self.algorithm.load_state_dict(state["learner"])
         replay_fits = self._load_replay(state["experience"])
         if self.config.self_play:
@@ -265,17 +279,20 @@ class Training:
         self.averages.load_state_dict(loop["averages"])
         self.evaluator.load_state_dict(loop["evaluator"])
         self.clock.totals |= loop["times"]
-        self.episodes, self._batches = saved["episodes"], loop["batches"]
-        self.env_changes, self._batching.fragment = saved["env_changes"], loop.get("fragment", 0)
+        self.episodes = saved["episodes"]
+        self._batches = loop["batches"]
+        self.env_changes = saved["env_changes"]
+        self._batching.fragment = loop["fragment"]
         self.budget.steps = saved["step"]
-        self.stopped_because, self.is_over = loop["stopped_because"], loop["is_over"]
+        self.stopped_because = loop["stopped_because"]
+        self.is_over = loop["is_over"]
         if state["collectors"] is None or not (self._savable and replay_fits):
             self._start_new_episodes()
         else:
             if self.env_changes:
                 self.pool.restart(self.env_changes, self.steps)
             self.pool.load_state_dict(state["collectors"])
-        torch.set_rng_state(loop.get("torch_rng", torch.get_rng_state()))
+        torch.set_rng_state(loop["torch_rng"])
 
     def _load_replay(self, saved: dict[str, Any]) -> bool:
         """Returns whether it ends where the checkpoint's episodes in progress stand."""

@@ -45,7 +45,8 @@ class Caption:
     def strip(self, step: int, score: float, heard: Any) -> Callable[[int], Image.Image]:
         remark = "first proposal (left) to action (right)" if self.negotiates else "no negotiation"
         if heard == WARMUP:
-            heard, remark = {}, "warmup: random actions"
+            heard = {}
+            remark = "warmup: random actions"
         title = f"step {step}    return {score:.1f}"
         return functools.partial(draw_strip, spec=self.spec, trace=heard, title=title, remark=remark, links=self.links)
 
@@ -62,7 +63,8 @@ class Footage(Reel):
 
     def __init__(self, fps: float, painter: Callable[[np.ndarray], np.ndarray], caption: Caption | None) -> None:
         super().__init__(fps)
-        self._painter, self._caption = painter, caption
+        self._painter = painter
+        self._caption = caption
         self._pose = self._record = np.dtype(np.void)  # as they come
         self._latest: tuple[bytes, float, Any] = (b"", 0.0, None)  # kept or not, since it may be the last
 
@@ -99,7 +101,9 @@ class Footage(Reel):
 
 class Camera:
     def __init__(self, env: BatchedEnv, actor: Actor, filming: Filming) -> None:
-        self._env, self._actor, self._filming = env, actor, filming
+        self._env = env
+        self._actor = actor
+        self._filming = filming
         links = len(actor.spec.agents) * actor.network.exchange.topology.slots * (actor.config.rounds > 0)
         self._caption = Caption(env.spec, links, actor.config.rounds > 0) if filming.strip else None
         self._draws_later = env.draws_poses and not filming.traces
@@ -113,7 +117,8 @@ class Camera:
         if every := self._filming.every:
             env = self._env
             for copy in copies[(started - self._filming.first + np.arange(len(copies))) % every == 0].tolist():
-                fps, self._heard[copy] = env.spec.fps, {}
+                fps = env.spec.fps
+                self._heard[copy] = {}
                 self.rolling[copy] = Footage(fps, env.painter(copy), self._caption) if self._draws_later else Clip(fps)
                 self.shoot(copy, 0.0)
 
@@ -121,7 +126,8 @@ class Camera:
         """Call on every decision."""
         if not (self.rolling and (self._filming.strip or self._filming.traces)):
             return
-        start, copies = time.perf_counter(), list(self.rolling)
+        start = time.perf_counter()
+        copies = list(self.rolling)
 
         def of(rows: Any) -> tuple[ActorInput, State, Noise]:
             return map_arrays(lambda part: part[rows].cpu(), (inputs, state, noise))
@@ -135,7 +141,9 @@ class Camera:
         self._seconds += time.perf_counter() - start
 
     def shoot(self, copy: int, score: float) -> None:
-        start, film, heard = time.perf_counter(), self.rolling[copy], self._heard[copy]
+        start = time.perf_counter()
+        film = self.rolling[copy]
+        heard = self._heard[copy]
         if isinstance(film, Footage):
             film.add(self._env.pose(copy), score, heard)
         else:
@@ -153,7 +161,8 @@ class Camera:
 
     def take_seconds(self) -> float:
         """That filming has taken since the last call."""
-        seconds, self._seconds = self._seconds, 0.0
+        seconds = self._seconds
+        self._seconds = 0.0
         return seconds
 
     def _draw(self, clip: Clip, copy: int, score: float, heard: Any) -> None:

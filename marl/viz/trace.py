@@ -18,7 +18,8 @@ def overhear(actor: Actor, inputs: ActorInput, state: State, noise: Noise) -> np
 
 
 def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput) -> np.ndarray:
-    exchange, alive = actor.network.exchange, inputs.alive
+    exchange = actor.network.exchange
+    alive = inputs.alive
     fields = {
         "alive": alive,  # [copy, agent]
         "proposals": actor.proposals(output, inputs.masks).permute(1, 2, 0, 3),  # [copy, agent, round + 1, action]
@@ -38,7 +39,8 @@ def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput
 
 def trace_of(spec: EnvSpec, record: np.void) -> dict[str, dict[str, Any]]:
     """By round, what each live agent said and heard."""
-    agents, rounds = spec.agents, range(record["rates"].shape[1])
+    agents = spec.agents
+    rounds = range(record["rates"].shape[1])
     real = np.concatenate([spec.layout.in_use, spec.layout.exists.reshape(len(agents), -1)], 1)
 
     def names(agent: int, field: str) -> list[list[str]]:

@@ -60,7 +60,6 @@ def test_a_saved_config_is_complete_and_overrides_any_preset(tmp_path):
         "steps = 1e6",
         "steps = 1_000_000",
         'steps = "1e6"',
-        "steps = 1e6".encode("utf-16"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, data):
@@ -70,6 +69,7 @@ def test_files_as_people_save_them(tmp_path, data):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
+        ("steps = 1e6".encode("utf-16"), "save it as UTF-8"),
         ("round = 2", "Unknown setting round in .*config.toml. Did you mean rounds"),
         ("[ddpg]\nwarmup = 2", "top level"),
         ("rounds = -1", "rounds .* from 0 to 1,000, not -1"),

@@ -59,6 +59,9 @@ CASES = [
 @pytest.mark.parametrize(("env", "settings"), CASES)
 def test_it_collects_what_the_cpu_does(gpu, capsys, env, settings):
     rig, pool = on_both(gpu, env, **settings)
+    if env == WALKERS:  # a contact magnifies the network's rounding, so only the dice may move them
+        for parameter in rig.actor.parameters():
+            torch.nn.init.zeros_(parameter)
     # Whole episodes come last: a GPU may draw for a few decisions in which nobody plays.
     for request in (
         CollectRequest(33, False, random_steps=12),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import marl
-from marl.policy.attention import attended
+from marl.policy.memory import attended
 from marl.viz.trace import trace
 from tests.helpers import BRIEF, long, make_team, negotiate, random_inputs
 

@@ -17,7 +17,7 @@ from marl.envs.observations import Picture
 from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.policy.convolutions import ConvNet
-from marl.training.fitting import fitted, with_room
+from marl.training.defaults import adapted_to_spaces, with_room
 from tests.envs.test_adapter import Seeing
 from tests.helpers import BRIEF, ROOT, Rig, long, make_config, minibatch_of, rows, saved, weights
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage
@@ -217,12 +217,12 @@ def test_auto_flattens_what_it_cannot_convolve_and_says_why(capsys, seen, settin
     def env():
         return Seeing(spaces.Box(0, 255, (8, 6, 1), np.uint8), seen)
 
-    config, spec = fitted(make_config(env, **settings, steps=100), [])
+    config, spec = adapted_to_spaces(make_config(env, **settings, steps=100), [])
     assert (config.encoder, spec.convolved) == (("mlp", "") if note else ("auto", "auto"))
     if note:
         assert note in capsys.readouterr().err
         with pytest.raises(UsageError, match=re.escape(note)):
-            fitted(make_config(env, **settings, encoder="cnn"), [])
+            adapted_to_spaces(make_config(env, **settings, encoder="cnn"), [])
 
 
 def test_pistonballs_pictures_move_though_it_was_given_no_render_mode():

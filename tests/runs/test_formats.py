@@ -11,7 +11,7 @@ import pytest
 import marl
 from marl.algorithms import Optimiser
 from marl.cli import main
-from marl.config.inspecting import PlayOptions
+from marl.config.commands import PlayOptions
 from marl.evaluation import inspection
 from marl.rollout.pool import LocalPool
 from marl.rollout.replay import Replay

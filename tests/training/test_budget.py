@@ -198,9 +198,10 @@ def test_the_estimate_of_weights_is_near_and_low(algo, settings):
 def test_only_the_cores_that_the_process_may_run_on_count(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 6}, raising=False)
+    monkeypatch.setattr("loky.backend.context._cpu_count_cgroup", lambda cores: 8)  # a container's quota
     assert processes.usable_cores() == 3
-    monkeypatch.delattr("os.sched_getaffinity")
-    assert processes.usable_cores() == 64
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)))
+    assert processes.usable_cores() == 8
 
 
 @pytest.mark.parametrize(("cores", "for_blas"), [(2, 1), (3, 1), (4, 2)])

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import marl
 from marl.cli import main
 from marl.runs.statistics import Comparison, compare_paired
-from marl.training.manner import should_sample
+from marl.training.evaluation import should_sample
 from tests.coins import Blind, Coins, Matrix, plain_loop, zero_sum
 from tests.helpers import BRIEF, ROOT, long, saved
 

@@ -81,13 +81,13 @@ def test_a_run_says_why_it_left_no_gif_of_training(train, capsys):
     assert "no episode that was being filmed had ended" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("merit", [-1e9, 1e9])
-def test_a_resumed_run_judges_its_earlier_best_anew(train, merit):
+@pytest.mark.parametrize("net_return", [-1e9, 1e9])
+def test_a_resumed_run_judges_its_earlier_best_anew(train, net_return):
     run = train(WALKERS, **SHORT | {"gifs": False}, eval_env=WALKERS)
     path = checkpoints.path_of(run.path, "best")
     saved = tensorfile.read(path)
     checkpoints.save(
-        run.path, "best", {k: v for k, v in saved.items() if k != "state"} | {"merit": merit}, saved["state"]
+        run.path, "best", {k: v for k, v in saved.items() if k != "state"} | {"net_return": net_return}, saved["state"]
     )
     marl.resume(run, steps=96)
     scores = {each["step"]: each["mean_return"] for each in rows(run, "evaluations")}

@@ -9,7 +9,7 @@ from marl.sweeps.plan import Plan
 from marl.sweeps.sweep import _checked
 from marl.training.configuring import SPARSE, build_config
 from marl.training.console import Console
-from marl.training.fitting import fitted
+from marl.training.defaults import adapted_to_spaces
 from tests.helpers import make_config
 from tests.stage import BOX, Stage
 
@@ -24,11 +24,13 @@ def paying(every=10**6, continuous=False):
 
 @pytest.fixture
 def short_trial(monkeypatch):
-    monkeypatch.setattr("marl.training.fitting.TRIAL_STEPS", 40)
+    monkeypatch.setattr("marl.training.defaults.TRIAL_STEPS", 40)
 
 
 def changed(config):
-    return {name: value for name, value in fitted(config, [])[0].values.items() if value != config.values[name]}
+    return {
+        name: value for name, value in adapted_to_spaces(config, [])[0].values.items() if value != config.values[name]
+    }
 
 
 def test_sparse_rewards_bring_defaults_of_their_own_and_say_so(capsys):
@@ -63,8 +65,8 @@ def test_a_sweeps_runs_get_what_a_lone_run_would(given, version, algo, short_tri
     plan = Plan.of({"env": "tests.training.test_sparse_defaults:paying", **given})
     monkeypatch.setattr(subprocess, "Popen", lambda *arguments, **options: None)
     LocalJob(config := Plan(plan.options, plan.settings, version).config({}), tmp_path)
-    in_the_job = fitted(build_config({"config": tmp_path / ".job.toml"}), [])[0]
-    assert in_the_job == fitted(config, [])[0] and in_the_job.algo == algo
+    in_the_job = adapted_to_spaces(build_config({"config": tmp_path / ".job.toml"}), [])[0]
+    assert in_the_job == adapted_to_spaces(config, [])[0] and in_the_job.algo == algo
 
 
 def test_a_sweep_says_where_its_groups_differ_unasked(short_trial, capsys):

@@ -58,7 +58,8 @@ class MachinAlgorithm(Algorithm):
 
     def follow(self, progress: float) -> None:
         super().follow(progress)
-        config, (actor, *critics) = self.config, self.framework.optimizers
+        config = self.config
+        actor, *critics = self.framework.optimizers
         for optimiser, rate in [(actor, config.policy_lr), *((critic, config.critic_lr) for critic in critics)]:
             optimiser.param_groups[0]["lr"] = self.learning_rate(rate)
 

@@ -62,7 +62,8 @@ class OneBatch:
 class MachinDDPG(MachinAlgorithm, OffPolicy):
     Settings = DDPG.Settings
     settings: DDPG.Settings
-    fixed, stochastic = MachinAlgorithm.fixed | {"objective": "team", "n_step": 1, "hysteresis": 1.0}, False
+    fixed = MachinAlgorithm.fixed | {"objective": "team", "n_step": 1, "hysteresis": 1.0}
+    stochastic = False
 
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
@@ -70,7 +71,8 @@ class MachinDDPG(MachinAlgorithm, OffPolicy):
         self.critics = nn.ModuleList(
             Critic(actor, config, centralised=True, judges_actions=True) for _ in range(1 + settings.twin_critics)
         )
-        self.target_critics, self.target_actor = copy.deepcopy(self.critics), copy.deepcopy(actor.network)
+        self.target_critics = copy.deepcopy(self.critics)
+        self.target_actor = copy.deepcopy(actor.network)
         pairs = zip(self.critics, self.target_critics, strict=True)
         self.framework = (algorithms().TD3 if settings.twin_critics else algorithms().DDPG)(
             TeamActor(actor.network, settings.gumbel_temperature),
@@ -83,7 +85,8 @@ class MachinDDPG(MachinAlgorithm, OffPolicy):
         self.counts |= {"critic_updates": 0, "policy_updates": 0, "target_updates": 0}
 
     def update(self, batch: Transitions) -> Metrics:
-        settings, counts = self.settings, self.counts
+        settings = self.settings
+        counts = self.counts
         self.framework.replay_buffer.batch = self._translated(batch)
         number = counts["critic_updates"] + 1
         policy_is_due = number % settings.policy_delay == 0
@@ -99,7 +102,9 @@ class MachinDDPG(MachinAlgorithm, OffPolicy):
     @torch.no_grad()
     def _translated(self, batch: Transitions) -> tuple:
         """(state, action, reward, next state, terminal, others)"""
-        actor, samples, after = self.actor, len(batch.actions), batch.next_inputs.as_if_staying(batch.truncated)
+        actor = self.actor
+        samples = len(batch.actions)
+        after = batch.next_inputs.as_if_staying(batch.truncated)
         state = {
             "features": actor.preprocessor(batch.inputs),
             "noise": actor_noise(actor, samples, self.rng).to(actor.device),

@@ -37,8 +37,10 @@ class LookingUp(Model):
 class TeamActor(LookingUp):
     def forward(self, row: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The action, the log-probability of all of the team's, and an agent's mean entropy."""
-        states, head = self.states_at(row), self.network.head
-        commit, alive = self.network(states.features, {}, states.noise)[0].commit, states.features.alive
+        states = self.states_at(row)
+        head = self.network.head
+        commit = self.network(states.features, {}, states.noise)[0].commit
+        alive = states.features.alive
         log_probs = head.log_prob(commit, states.features.masks, action)
         entropies = head.entropy(commit, states.features.masks)
         return action, log_probs.where(alive, 0).sum(1, keepdim=True), team_mean(entropies, alive)
@@ -75,13 +77,15 @@ class MachinPPO(MachinAlgorithm, OnPolicy):
 
     def follow(self, progress: float) -> None:
         super().follow(progress)
-        settings, framework = self.settings, self.framework
+        settings = self.settings
+        framework = self.framework
         framework.surr_clip = scheduled(settings.clip, settings.clip_schedule, progress)
         framework.entropy_weight = -scheduled(settings.entropy, settings.entropy_schedule, progress)  # added to a loss
 
     def learn(self, trajectory: Trajectory, next_inputs: ActorInput) -> Iterator[dict[str, float]]:
         """Machin makes all of a batch's updates in one call, so this yields once."""
-        framework, rows = self.framework, len(trajectory.copies)
+        framework = self.framework
+        rows = len(trajectory.copies)
         framework.batch_size = max(2, rows // self.settings.minibatches)
         framework.normalize_advantage = rows > 1  # one has no deviation
         mean_value = self.store(trajectory, next_inputs)
@@ -95,7 +99,9 @@ class MachinPPO(MachinAlgorithm, OnPolicy):
     @torch.no_grad()
     def store(self, trajectory: Trajectory, next_inputs: ActorInput) -> float:
         """Give Machin each episode. Returns the critic's mean value."""
-        features_of, copies, cut = self.actor.preprocessor, trajectory.copies, trajectory.needs_bootstrap
+        features_of = self.actor.preprocessor
+        copies = trajectory.copies
+        cut = trajectory.needs_bootstrap
         self._states = States(features_of(trajectory.inputs), trajectory.noise)
         rewards = team_mean(self.shaped_rewards(trajectory), trajectory.inputs.alive)[:, 0]
 
@@ -105,7 +111,8 @@ class MachinPPO(MachinAlgorithm, OnPolicy):
         later = self.bounded(self.critic(features_of(after), {}))
         rewards[last] += self.config.discount * team_mean(later, after.alive)[:, 0]
 
-        numbers, paid = torch.arange(len(rewards), device=rewards.device), rewards.tolist()
+        numbers = torch.arange(len(rewards), device=rewards.device)
+        paid = rewards.tolist()
         for start, end in itertools.pairwise([0, *(numbers[last] + 1).tolist()]):
             episode: list[dict[str, Any]] = [
                 {

@@ -20,7 +20,8 @@ class Quantiser(nn.Module):
 
     def __init__(self, bits: int, lows: Tensor) -> None:
         super().__init__()
-        self._steps, self._bounded = 2**bits, len(lows)
+        self._steps = 2**bits
+        self._bounded = len(lows)
         self.register_buffer("lows", lows, persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -44,7 +45,9 @@ class Quantiser(nn.Module):
 
 class Channel:
     def __init__(self, config: PolicyConfig) -> None:
-        self.drop_rate, self.range, self.noise = config.drop_rate, config.range, config.channel_noise
+        self.drop_rate = config.drop_rate
+        self.range = config.range
+        self.noise = config.channel_noise
         self.rival_noise = (self.noise**2 + config.rival_noise**2 * config.hears_rivals) ** 0.5  # all of it
 
     def draw_deliveries(self, shape: tuple[int, ...], slots: int, rng: np.random.Generator) -> np.ndarray:
@@ -74,7 +77,8 @@ class DelayLine:
     """
 
     def __init__(self, state: dict[str, Tensor], continues: Tensor) -> None:
-        self._before, self._kept = state, continues.any(1).float()[:, None, None]
+        self._before = state
+        self._kept = continues.any(1).float()[:, None, None]
         self.state: dict[str, Tensor] = {}  # after each row
 
     def __call__(self, name: str, values: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ class Exchange(nn.Module):
         self.delay = config.delay if config.rounds else 0
         self.hears_rivals = config.hears_rivals
         self._agents = len(groups.agents)
-        self._anneal_mean, self._anneal_std = config.anneal_mean, config.anneal_std
+        self._anneal_mean = config.anneal_mean
+        self._anneal_std = config.anneal_std
         self.reader = reader
         self.topology = make_topology(config.topology, groups.as_one_team() if config.talk_across_teams else groups)
         self.channel = Channel(config)
@@ -197,10 +198,12 @@ class Exchange(nn.Module):
         return replace(self.protocol.revise(proposal, offer, heard, audible, rate), window=proposal.window), weights
 
     def _neighbours(self, alive: Tensor, positions: Tensor, line: DelayLine | None) -> Neighbours:
-        spoke, places = alive, positions
+        spoke = alive
+        places = positions
         if line is not None:  # an offer is heard from where its speaker then stood, even if that has since left
             speakers = line("speakers", torch.cat([alive[..., None].float(), positions], -1))
-            spoke, places = speakers[..., 0] > 0, speakers[..., 1:]
+            spoke = speakers[..., 0] > 0
+            places = speakers[..., 1:]
         return self.channel.in_range(self.topology(spoke, positions, places), positions, places)
 
     def _arriving(

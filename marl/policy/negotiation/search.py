@@ -13,24 +13,32 @@ PER_CELL = 2  # speakers, if they are spread evenly
 @cached()
 def _search(listeners: Array, listens: Array, speakers: Array, spoke: Array, team_of: Array, index: Array) -> None:
     """Cells are over the first two axes. Rings of them are searched outwards, until none can hold a nearer speaker."""
-    slots, second = index.shape[2], min(1, listeners.shape[2] - 1)
-    nearest, next_in_cell = np.empty(slots), np.empty(len(team_of), np.int64)
+    slots = index.shape[2]
+    second = min(1, listeners.shape[2] - 1)
+    nearest = np.empty(slots)
+    next_in_cell = np.empty(len(team_of), np.int64)
     for row in range(len(index)):
         for team in range(team_of.max() + 1):
             members = np.flatnonzero(spoke[row] & (team_of == team))
             if not len(members):
                 continue
             xs, ys = speakers[row, :, 0][members].astype(np.float64), speakers[row, :, second][members] * float(second)
-            left, top, share = xs.min(), ys.min(), PER_CELL / len(members)
+            left = xs.min()
+            top = ys.min()
+            share = PER_CELL / len(members)
             width, height = xs.max() - left, ys.max() - top
             side = max((width * height * share) ** 0.5, max(width, height) * share, 1e-30)
-            columns, lines = int(width / side) + 1, int(height / side) + 1
+            columns = int(width / side) + 1
+            lines = int(height / side) + 1
             first_in_cell = np.full((lines, columns), -1)
             for k, member in enumerate(members):
-                y, x = int((ys[k] - top) / side), int((xs[k] - left) / side)
-                next_in_cell[member], first_in_cell[y, x] = first_in_cell[y, x], member
+                y = int((ys[k] - top) / side)
+                x = int((xs[k] - left) / side)
+                next_in_cell[member] = first_in_cell[y, x]
+                first_in_cell[y, x] = member
             for agent in np.flatnonzero(listens[row] & (team_of == team)):
-                at, found = listeners[row, agent], index[row, agent]
+                at = listeners[row, agent]
+                found = index[row, agent]
                 x = int(min(max((at[0] - left) / side, 0), columns - 1))
                 y = int(min(max((at[second] * second - top) / side, 0), lines - 1))
                 nearest[:] = np.inf

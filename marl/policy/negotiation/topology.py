@@ -36,7 +36,8 @@ class Fixed(nn.Module):
 
     def __init__(self, heard: list[list[int]], ordered: bool = False) -> None:
         super().__init__()
-        self.heard, self.ordered = heard, ordered
+        self.heard = heard
+        self.ordered = ordered
         self.slots = max(1, *map(len, heard))
         table = torch.tensor([row + [NOBODY] * (self.slots - len(row)) for row in heard])
         self.register_buffer("index", table.clamp(min=0), persistent=False)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from marl.config.files import check_version, fingerprint_in
-from marl.config.values import as_toml
+from marl.config.files import as_toml, check_version, fingerprint_in
 from marl.errors import UsageError
 from marl.runs.logs import MALFORMED, read_rows
 from marl.runs.migrations import completed_config, read_migrated

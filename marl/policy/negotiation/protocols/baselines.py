@@ -23,7 +23,8 @@ class _Messages(nn.Module):
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape, pooled: int) -> None:
         super().__init__()
         hidden = config.hidden
-        self.context, self.first = GroupLinear(groups, shape.embeddings, hidden), GroupLinear(groups, hidden, hidden)
+        self.context = GroupLinear(groups, shape.embeddings, hidden)
+        self.first = GroupLinear(groups, hidden, hidden)
         self.decoder = GroupLinear(groups, hidden, shape.actions, gain=0.1)
         if config.rounds:
             self.speak = GroupLinear(groups, hidden, config.message_size, gain=1.0)
@@ -52,7 +53,8 @@ class _Messages(nn.Module):
 class CommNet(_Messages):
     """c is the mean of the messages that arrived."""
 
-    name, least_message = "commnet", 1
+    name = "commnet"
+    least_message = 1
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         super().__init__(groups, config, shape, config.message_size + shape.shared)
@@ -64,7 +66,8 @@ class CommNet(_Messages):
 class TarMAC(_Messages):
     """A message is a key k and a value v, one to two. c = sum of softmax(q . k / sqrt(d)) v, for the listener's q."""
 
-    name, least_message = "tarmac", 2
+    name = "tarmac"
+    least_message = 2
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         self._key = max(1, config.message_size // 3)

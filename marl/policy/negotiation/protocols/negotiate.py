@@ -22,13 +22,17 @@ class Sizes:
 class Negotiate(nn.Module):
     """An agent offers its proposed action with a message, and blends in a revision at each round's rate."""
 
-    name, least_message = "negotiate", 0
+    name = "negotiate"
+    least_message = 0
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         super().__init__()
-        self.proposed, self.revises, embeddings = shape.actions, config.rounds > 0, shape.embeddings
+        self.proposed = shape.actions
+        self.revises = config.rounds > 0
+        embeddings = shape.embeddings
         parts = [shape.actions, config.message_size * self.revises]
-        hidden, offer = config.hidden, sum(parts)
+        hidden = config.hidden
+        offer = sum(parts)
         # Actions start near the middle of their range. Messages start loud, so that listening pays at once.
         gain = torch.tensor([0.1, 1.0]).repeat_interleave(torch.tensor(parts))
 

@@ -24,7 +24,8 @@ class ProtocolSizes:
 class OwnProtocol(PerGroup):
     """The user's module has the four steps as methods, and keeps whatever it likes in one tensor between them."""
 
-    proposed, least_message = 0, 1
+    proposed = 0
+    least_message = 1
 
     def __init__(self, groups: AgentGroups, config: PolicyConfig, shape: Shape) -> None:
         message = config.message_size

@@ -1,16 +1,24 @@
-"""Settles the defaults that depend on the environment, or on the run that this one starts from."""
+"""Chooses the defaults that depend on the environment, on its habits in random play, or on the run to start from."""
 
 import dataclasses
+import hashlib
+import inspect
 import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from marl.algorithms import PPO
+from marl.batches import PLAIN
 from marl.config.layers import flag, spelled
-from marl.config.settings import Config
+from marl.config.settings import Code, Config
+from marl.envs.batched import BatchOptions
 from marl.envs.observations import PictureMisfit
+from marl.envs.registry import is_batched
 from marl.envs.spec import EnvSpec
+from marl.envs.survey import DISTURBED, Habits, needs_float64, survey
 from marl.errors import UsageError, say
 from marl.policy.groups import SWARM, teams_of
 from marl.rollout.pool import count_copies
@@ -18,18 +26,18 @@ from marl.runs.actors import load_start
 from marl.runs.opponents import Opponent
 from marl.training.configuring import FIELDS, MIXING, SPARSE, algorithm_of, config_of
 from marl.training.environments import common_spec, pays_often
-from marl.training.habits import with_habits
 from marl.training.stakes import require_a_moving_mean, rival_teams
 
 # Where pictures or a swarm make steps large, these defaults are lowered to hold so many bytes.
 ROOM = {"replay_size": 2**30, "rollout_steps": 2**28, "batch_size": 2**26}
 LONGEST_FRAGMENT = 256  # steps between updates, in place of whole episodes
-TRIAL_STEPS, TRIAL_REWARDS = 2000, 10  # of random play. Fewer rewards than that are sparse
+TRIAL_STEPS = 2000  # of random play
+TRIAL_REWARDS = 10  # fewer than these in that trial are sparse
 
 
 def settled(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
     """For a new run. Nothing here depends on the machine, so a seed still gives one result."""
-    config, spec = with_habits(*fitted(config, opponents))
+    config, spec = with_habits(*adapted_to_spaces(config, opponents))
     config = _for_rivals(spec, _with_teams(spec, config))
     for name in ("stop_at_score", "curriculum"):
         if getattr(config, name) is not None:
@@ -37,7 +45,7 @@ def settled(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvS
     return config, spec
 
 
-def fitted(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
+def adapted_to_spaces(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
     """To the environment's spaces, to how often it pays, and to the teams that were named."""
     start = None if config.init_from is None else load_start(config.init_from)
     config = _like_its_start(config, start)
@@ -84,7 +92,8 @@ def _for_rivals(spec: EnvSpec, config: Config) -> Config:
 
 
 def _for_sparse_rewards(spec: EnvSpec, config: Config) -> Config:
-    free, flags = config.adjustable, config.values
+    free = config.adjustable
+    flags = config.values
     is_ours = ("algo" in free or config.algo in ("ppo", "mappo")) and config.backend == "marl"
     is_plain = config.init_from is None and config.observation_bonus is None and not spec.layout.continuous
     changes = {name: value for name, value in SPARSE.items() if name in free and value != flags[name]}
@@ -100,7 +109,7 @@ def _for_sparse_rewards(spec: EnvSpec, config: Config) -> Config:
 
 def _flattened(config: Config, opponents: Sequence[Opponent], reason: str) -> tuple[Config, EnvSpec]:
     say(f"{reason.rstrip('.')}. So this run flattens its pictures, as --encoder mlp does.")
-    return fitted(dataclasses.replace(config, encoder="mlp"), opponents)
+    return adapted_to_spaces(dataclasses.replace(config, encoder="mlp"), opponents)
 
 
 def _like_its_start(config: Config, saved: Mapping[str, Any] | None) -> Config:
@@ -109,7 +118,11 @@ def _like_its_start(config: Config, saved: Mapping[str, Any] | None) -> Config:
         return config
     if config.encoder == "auto" and saved["policy"]["encoder"] in ("mlp", "cnn"):
         config = dataclasses.replace(config, encoder=saved["policy"]["encoder"])
-    if config.swarm_critic is None and saved["format_version"] == 1 and len(saved["env"]["agents"]) > SWARM:
+    if (
+        config.swarm_critic is None
+        and not saved.get("may_have_swarm_critic", True)
+        and len(saved["env"]["agents"]) > SWARM
+    ):
         config = dataclasses.replace(config, swarm_critic=False)
     return config
 
@@ -118,7 +131,8 @@ def with_room(spec: EnvSpec, config: Config) -> Config:
     if not (spec.convolved or (len(spec.agents) > SWARM and config.swarm_critic is not False)):
         return config
     step = len(spec.agents) * (spec.observation_layout.nbytes + 4 * (spec.layout.width + 4))
-    flags, free = config.algo_flags, config.adjustable & algorithm_of(config).flags()
+    flags = config.algo_flags
+    free = config.adjustable & algorithm_of(config).flags()
     most = {name: max(room // step, 1) for name, room in ROOM.items()}
     most["replay_size"] = max(most["replay_size"], count_copies(config) * (config.history + flags["n_step"] + 3))
     changes: dict[str, Any] = {name: most[name] for name in most if name in free and most[name] < flags[name]}
@@ -131,3 +145,72 @@ def with_room(spec: EnvSpec, config: Config) -> Config:
         used = ", ".join(spelled(*pair) for pair in changes.items())
         say(f"A step takes {step / 2**10:,.0f} KiB, so in place of the defaults this run uses {used}.")
     return dataclasses.replace(config, algo_flags={**flags, **changes})
+
+
+def with_habits(config: Config, spec: EnvSpec) -> tuple[Config, EnvSpec]:
+    """Built-in environments have none to find."""
+    options = BatchOptions.like(spec, episode_limit=config.episode_limit, float64=True)
+    is_alone = config.copies == 1 and bool(config.workers) and len(config.env) == 1
+    foreign = [environment for environment in config.environments if not is_batched(environment[0])]
+    found = [survey(environment, options, try_two=not is_alone) for environment in foreign]
+    if not found:
+        return config, spec
+
+    has_turns = any(habits.has_turns for habits in found)
+    # Weights that it starts from have their own way of reading observations.
+    float64 = spec.float64 or (not config.init_from and any(needs_float64(habits.moments) for habits in found))
+    marks = [_marks(habits, source) for habits, (source, _) in zip(found, foreign, strict=True)]
+    if any(marks):
+        config = dataclasses.replace(config, fingerprint=hashlib.sha256(repr(marks).encode()).hexdigest()[:8])
+    for habits in found:
+        if habits.crowding:
+            config = _one_to_a_process(config, habits)
+    return config, dataclasses.replace(spec, has_turns=has_turns or spec.has_turns, float64=float64)
+
+
+def _one_to_a_process(config: Config, habits: Habits) -> Config:
+    """The workers train, and this process evaluates."""
+    problem = f"Two instances of the environment cannot be open in one process: {habits.crowding}."
+    if len(config.env) > 1:
+        raise UsageError(f"{problem} So a run can train on only one --env.")
+    copies = config.copies if habits.is_vectorised else 1
+    workers = max(config.workers, 1)
+    # Instances that disturb each other may only share dice, so that is no reason to refuse what the user asked for.
+    for name, needed in (("copies", copies), ("workers", workers)):
+        if getattr(config, name) != needed and name not in config.adjustable and habits.crowding != DISTURBED:
+            raise UsageError(f"{problem} To train on it, use --copies {copies} --workers 1, or more workers.")
+    if (copies, workers) != (config.copies, config.workers):
+        say(f"{problem} So this run uses --copies {copies} --workers {workers}. More workers collect more at once.")
+    return dataclasses.replace(config, copies=copies, workers=workers)
+
+
+def _marks(habits: Habits, factory: Code) -> list[Any]:
+    """What tells this environment from another of its name. The seeds of one experiment must have the same."""
+    carried = _carried_by(factory)
+    marks = [value for name, value in carried if "seed" not in name.lower()]
+    if habits.repeats and len(marks) == len(carried):  # roughly enough that another machine's rounding does not show
+        seen = sum(np.abs(leaf.astype(float)).sum() for leaf in habits.moments[0].observations)
+        paid = sum(np.abs(moment.rewards.astype(float)).sum() for moment in habits.moments)
+        marks.append(f"{len(habits.moments)} {seen:.4g} {paid:.4g}")
+    return marks
+
+
+def _carried_by(factory: Code) -> list[tuple[str, Any]]:
+    """The settings in a lambda or a nested function, which its name does not show."""
+    if not (inspect.isfunction(factory) and "<" in factory.__qualname__):
+        return []
+    try:
+        outer = inspect.getclosurevars(factory)
+    except ValueError:  # it names a variable that has no value yet, such as the run that is being made
+        return []
+    defaults = [(name, each.default) for name, each in inspect.signature(factory).parameters.items()]
+    constants = [("", value) for value in factory.__code__.co_consts if value is not None]
+    named = [*constants, *defaults, *outer.nonlocals.items(), *outer.globals.items()]
+    return [(name, value) for name, value in named if _is_a_setting(value)]
+
+
+def _is_a_setting(value: Any) -> bool:
+    """A list is left out: it is more often a log."""
+    if isinstance(value, tuple | Mapping):
+        return all(map(_is_a_setting, value.items() if isinstance(value, Mapping) else value))
+    return isinstance(value, (*PLAIN, np.number))

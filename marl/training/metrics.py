@@ -1,14 +1,18 @@
-"""Gathers the values behind the next row of metrics."""
+"""What goes into a row of metrics: means since the last row, and figures of how a team is acting."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from marl.algorithms.updater import to_keep
+from marl.batches import as_tensors
+from marl.policy.actor import Actor
 from marl.policy.groups import AgentGroups
-from marl.rollout.rollout import Episodes
+from marl.policy.negotiation.sending import were_sent
+from marl.rollout.rollout import Episodes, Trajectory
 from marl.state import Stateful
 
 
@@ -63,3 +67,37 @@ class Unread:
         tensors = [value.reshape(()).float() for _, value in self._values if isinstance(value, Tensor)]
         numbers = iter(torch.stack(tensors).cpu().tolist() if tensors else [])
         return [(name, next(numbers) if isinstance(value, Tensor) else value) for name, value in self._values]
+
+
+SATURATED = 0.99
+
+
+@torch.no_grad()
+def describe_actions(
+    actor: Actor, trajectory: Trajectory, sampled: bool
+) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Metrics, and values for histograms: the executed actions, their distributions, and what each round did."""
+    layout = actor.spec.layout
+    alive = trajectory.inputs.acts
+    metrics = {}
+    values = trajectory.actions[..., : layout.continuous][alive[..., None] & layout.in_use]
+    if values.size:
+        metrics["action/min"] = float(values.min())
+        metrics["action/max"] = float(values.max())
+        metrics["action/saturation"] = float((np.abs(values) > SATURATED).mean())
+    inputs, state, noise, commits = as_tensors(
+        (trajectory.inputs, trajectory.state, trajectory.noise, trajectory.commits), actor.device
+    )
+    proposals = actor.proposals(actor(inputs, state, noise)[0], inputs.masks)
+    for turn, shift in enumerate(proposals.diff(dim=0).norm(dim=-1), 1):
+        metrics[f"round_shift/{turn}"] = shift[inputs.alive].mean().nan_to_num().item()
+    if actor.config.chooses_to_send:
+        metrics["talk_rate"] = were_sent(noise)[inputs.alive].float().mean().nan_to_num().item()
+    for name, rewards in trajectory.added_rewards.items():
+        metrics[f"reward/{name}"] = float(rewards.sum() / max(1, alive.sum()))
+
+    flat = layout.to_flat(trajectory.actions)
+    histograms = {f"actions/{entry}": flat[..., entry][alive & has] for entry, has in enumerate(layout.has_entry.T)}
+    for name, (parameter, real) in actor.head.distribution(commits, inputs.masks, sampled).items():
+        histograms[f"distribution/{name}"] = parameter[real & inputs.alive[..., None]].cpu().numpy()
+    return metrics, {name: values for name, values in histograms.items() if values.size}
