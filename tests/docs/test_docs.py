@@ -9,7 +9,7 @@ import pytest
 import marl
 from marl.cli import main
 from marl.training.configuring import build_config
-from tests.helpers import ROOT
+from tests.helpers import ROOT, rows
 from tests.sealed import run_sealed
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,12 +35,12 @@ def test_a_wrong_code_block_fails(tmp_path):
     assert "AssertionError: marl eval runs/never" in follow(tmp_path / "page.md", tmp_path).stderr
 
 
-LOOP, ALGORITHM = re.findall(
+MECHANISM, LOOP, ALGORITHM = re.findall(
     r"^```python\n(.*?)^```$", (ROOT / "docs/extending.md").read_text(), re.DOTALL | re.MULTILINE
 )
 
 
-@pytest.mark.parametrize("example", [LOOP, ALGORITHM], ids=["loop", "algorithm"])
+@pytest.mark.parametrize("example", [MECHANISM, LOOP, ALGORITHM], ids=["mechanism", "loop", "algorithm"])
 def test_an_example_is_short_and_imports_only_public_names(example):
     assert len(example.splitlines()) < 60
     for module, names in re.findall(r"^from (marl\S*) import (.*)", example, re.MULTILINE):
@@ -60,6 +60,14 @@ def test_the_algorithm_in_one_file_learns_rendezvous_if_it_has_a_round(train, tm
     (tmp_path / "reinforce.py").write_text(ALGORITHM)
     run = train("marl/rendezvous-v0", algo=f"{tmp_path}/reinforce.py:Reinforce", steps=40_000, copies=25, rounds=rounds)
     assert run.mean_return / 10 > -0.02 if rounds else run.mean_return / 10 < -1 / 12 + 0.003
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pay", "least", "most"), [(1.0, 0.9, 1.0), (-1.0, -0.1, 0.0)])
+def test_the_mechanism_in_one_file_learns_to_rest_only_if_that_pays(train, tmp_path, pay, least, most):
+    (tmp_path / "rest.py").write_text(MECHANISM.replace("0.02", str(pay)))
+    run = train("marl/rendezvous-v0", algo="mappo", mechanism=f"{tmp_path}/rest.py:Rest", steps=4000, copies=25)
+    assert least <= rows(run)[-1]["reward/rest"] <= most
 
 
 def test_the_reference_has_every_public_name_and_true_signatures():
