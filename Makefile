@@ -16,7 +16,7 @@ long: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 check: lint
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not long"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,6 +13,23 @@ import torch  # noqa: E402
 
 import marl  # noqa: E402
 
+FURTHER_SEEDS = (5, 6)
+
+
+def repeats_a_long_test(item):
+    """A further seed brings a `long` mark of its own, so a second mark shows a test that is long on any seed."""
+    seed = item.callspec.params.get("seed") if hasattr(item, "callspec") else None
+    return seed in FURTHER_SEEDS and len(list(item.iter_markers("long"))) > 1
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that is long anyway keeps to one seed. One that trains a run is slow, unless it says otherwise."""
+    items[:] = [item for item in items if not repeats_a_long_test(item)]
+    for item in items:
+        if "train" in item.fixturenames and not item.get_closest_marker("smoke"):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
@@ -56,7 +73,9 @@ def standin(monkeypatch):
         yield device
 
 
-@pytest.fixture(params=[0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (5, 6))], ids="seed{}".format)
+@pytest.fixture(
+    params=[0, *(pytest.param(seed, marks=pytest.mark.long) for seed in FURTHER_SEEDS)], ids="seed{}".format
+)
 def seed(request):
     """For a test that learns a known answer. `make long` tries it on further seeds."""
     return request.param
@@ -69,11 +88,14 @@ def learning_unpaid(monkeypatch):
 
 
 @pytest.fixture
-def train(tmp_path):
-    """marl.train into a new folder, quietly and without GIFs unless asked."""
+def train(request, tmp_path):
+    """marl.train into a new folder, quietly and without GIFs unless asked, and with the test's `seed` if it has one."""
     numbers = itertools.count()
+    usual = {"quiet": True, "gifs": False}
+    if "seed" in request.fixturenames:
+        usual["seed"] = request.getfixturevalue("seed")
 
     def run(env, **settings):
-        return marl.train(env, **{"out": tmp_path / f"run{next(numbers)}", "quiet": True, "gifs": False, **settings})
+        return marl.train(env, **{"out": tmp_path / f"run{next(numbers)}", **usual, **settings})
 
     return run

@@ -94,15 +94,22 @@ class Arena(Stateful, ABC):
 class Collector(Stateful):
     saved = ("arena", "exploration", "_carry", "_percept")
 
-    def __init__(self, arena: Arena, exploration: Exploration, first_copy: int = 0, bonus: Bonus | None = None) -> None:
+    def __init__(
+        self,
+        arena: Arena,
+        exploration: Exploration,
+        first_copy: int = 0,
+        bonus: Bonus | None = None,
+        may_be_brief: bool = False,
+    ) -> None:
         actor = exploration.actor
         copies = arena.env.copies
         self.arena = arena
         self.exploration = exploration
         self.steps_played = 0  # by `play_out`
         self._bonus = bonus
-        self._player = Player(exploration)
-        self._random_player = Player(Uniform(exploration))
+        self._player = Player(exploration, may_be_brief=may_be_brief)
+        self._random_player = Player(Uniform(exploration), may_be_brief=may_be_brief)
         self._step = self._player.step
         self._repeat = actor.config.action_repeat
         self._follow = arena.captured(self._followed)

@@ -17,6 +17,7 @@ from marl.policy.step import Carry, Percept, Record, Step, StepNoise
 from marl.state import Stateful
 
 NOT_FINITE = "The policy proposed a NaN or an infinity. Try a lower --policy-lr."
+WORTH_RECORDING = 60  # steps; to record one takes as long as its tape would have saved in these
 
 
 class Exploration(Stateful, ABC):
@@ -102,14 +103,17 @@ class Playing(PureExploration):
 class Player:
     """Draws the noise of a step, and runs the step from a capture where it can."""
 
-    def __init__(self, exploration: Exploration, is_told_of_everyone: bool = True) -> None:
+    def __init__(self, exploration: Exploration, is_told_of_everyone: bool = True, may_be_brief: bool = False) -> None:
+        """One that `may_be_brief` records only once that pays. Its rounding then depends on how long it has played."""
         actor = exploration.actor
         self.step = Step(actor, exploration.act_on, is_told_of_everyone)
         self._exploration = exploration
         self._is_captured = actor.can_be_captured
         self._noise: Noise | None = None
         is_pure = type(exploration).act is PureExploration.act
-        self._run = capture(self.step.forward, actor.device, self._is_captured and is_pure)
+        self._run = capture(
+            self.step.forward, actor.device, self._is_captured and is_pure, after=WORTH_RECORDING if may_be_brief else 0
+        )
         if not is_pure:  # the user's code must run every time, but the network need not
             self.step.negotiate = capture(self.step.negotiate, actor.device, self._is_captured)  # type: ignore[method-assign, assignment]
 

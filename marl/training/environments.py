@@ -128,7 +128,9 @@ def warm_up_normaliser(actor: Actor, config: Config, steps: int) -> None:
         options = batch_options(actor.spec, config, side_copies(config, source, WARMUP_COPIES), seed, draw=False)
         with seeded_globals(seed), build(source, kwargs, options) as batch:
             exploration = Playing(on_cpu, np.random.default_rng(seed))
-            collector = Collector(HostArena(EpisodeStatistics(batch, on_cpu, Filming()), exploration), exploration)
+            collector = Collector(
+                HostArena(EpisodeStatistics(batch, on_cpu, Filming()), exploration), exploration, may_be_brief=True
+            )
             seen.append(collector.collect(CollectRequest(steps, False, random_steps=steps)).trajectory)
     trajectory = Trajectory.concatenate(seen)
     actor.preprocessor.update(trajectory.inputs, trajectory.rewards if config.measures_rewards else None)

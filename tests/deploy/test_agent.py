@@ -49,7 +49,7 @@ CASES = {
     "own parts": (Seeing, OWN),
     "silent": (Stage, {"rounds": 0}),
 }
-EXPORTED = ["line", "full", *map(long, ["ring", "nearest", "table", "attention"])]
+EXPORTED = ["line", *map(long, ["full", "ring", "nearest", "table", "attention"])]
 
 
 class Exported:

@@ -105,10 +105,14 @@ OPTIONS = {
 }
 
 
+def settings_of(number):
+    rng = np.random.default_rng([number, 1])
+    return {name: values[rng.integers(len(values))] for name, values in OPTIONS.items()}
+
+
 class Case:
     def __init__(self, number):
-        rng = np.random.default_rng([number, 1])
-        self.settings = {name: values[rng.integers(len(values))] for name, values in OPTIONS.items()}
+        self.settings = settings_of(number)
         settings = dict(self.settings)
         script = {name: settings.pop(name) for name in ("turns", "comings", "masks")}
         self.env, self.config = Improvised(number, **script), make_config(hidden=8, message_size=2, **settings)
@@ -265,7 +269,7 @@ IN_EVERY_RUN = [293, 37, 259, 262]  # exporting takes seconds
 
 
 def test_the_cases_that_are_exported_have_every_option_between_them():
-    cases = [Case(number).settings for number in IN_EVERY_RUN]
+    cases = [settings_of(number) for number in IN_EVERY_RUN]
     assert all({case[name] for case in cases} == set(values) for name, values in OPTIONS.items())
 
 
@@ -281,7 +285,7 @@ def test_so_do_the_graphs_of_separate_agents(number):
     Case(number).assert_agree(by_agent_graphs)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_graph_that_is_not_told_of_newcomers_acts_otherwise():
     def untold(case):
         by_team_graph(case, flags_departures=False)

@@ -12,7 +12,7 @@ import marl
 from marl import UsageError
 from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
-from tests.helpers import BRIEF, greedy_collector, make_team, saved
+from tests.helpers import BRIEF, greedy_collector, long, make_team, saved
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage
 
 SEEN = {f"agent_{i}": np.float32([i, 1, 2]) for i in range(3)}
@@ -32,9 +32,13 @@ def play(policy, env):
     return np.concatenate([to_flat(env.actions[a], action) for step in env.sent for a, action in step.items()])
 
 
+GRU_WITHOUT_REWARDS = {"memory": "gru", "history_rewards": False}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("action_repeat", [1, 3])
-@pytest.mark.parametrize("more", [{}, {"memory": "gru", "history_rewards": False}], ids=["stack", "gru"])
+@pytest.mark.parametrize(
+    ("action_repeat", "more"), [(1, {}), (3, GRU_WITHOUT_REWARDS), long(3, {}), long(1, GRU_WITHOUT_REWARDS)], ids=str
+)
 @pytest.mark.parametrize(
     "stage", [(STEADY, BOX), (COMINGS_AND_GOINGS, BOX), (COMINGS_AND_GOINGS, spaces.Discrete(6), "info")]
 )
@@ -42,8 +46,8 @@ def test_a_loaded_policy_acts_as_it_does_in_a_collector(train, stage, action_rep
     settings = {"history": 2, "reward_split": "mean", "action_repeat": action_repeat, **more}
     policy = marl.load_policy(train(lambda: Stage(*stage), **BRIEF, **settings))
     collected = Fixed(*stage)
-    batch = marl.make_batched(lambda: collected)
-    greedy_collector(policy._actor, batch).play_out()
+    with marl.make_batched(lambda: collected) as batch:
+        greedy_collector(policy._actor, batch).play_out()
     expected = np.concatenate([to_flat(stage[1], action) for step in collected.sent for action in step.values()])
     for _ in range(2):  # the second shows that reset() forgets
         np.testing.assert_allclose(play(policy, Fixed(*stage)), expected, atol=1e-6)

@@ -1,6 +1,7 @@
 """Types in every code block of one page, in order, with tiny budgets: python reader.py PAGE.md"""
 
 import importlib
+import os
 import re
 import shlex
 import subprocess
@@ -61,6 +62,13 @@ def read(page):
             assert language == "sh", language
             for line in block.splitlines():
                 assert shell(line) == 0, line
+
+
+def read_in(folder, page):
+    os.chdir(folder)
+    with open("stderr.txt", "w") as log:
+        os.dup2(log.fileno(), 2)
+    read(page)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 import functools
 import importlib
 import inspect
+import multiprocessing
 import re
 import shutil
+import subprocess
 
 import pytest
 
 import marl
 from marl.cli import main
 from marl.training.configuring import build_config
+from tests.docs import reader
 from tests.helpers import ROOT, rows
 from tests.sealed import run_sealed
 
@@ -17,7 +20,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def follow(page, folder):
     shutil.copytree(ROOT / "envs", folder / "envs")
-    return run_sealed(ROOT / "tests/docs/reader.py", page, cwd=folder)
+    if re.search("--cluster|--wandb", page.read_text()):
+        return run_sealed(ROOT / "tests/docs/reader.py", page, cwd=folder)
+    context = multiprocessing.get_context("forkserver")  # a new Python for each page would import torch anew
+    context.set_forkserver_preload(["tests.docs.reader", "marl.training.run"])
+    process = context.Process(target=reader.read_in, args=(folder, page))
+    process.start()
+    process.join()
+    return subprocess.CompletedProcess(page, process.exitcode, stderr=(folder / "stderr.txt").read_text())
 
 
 @pytest.mark.slow

@@ -66,6 +66,7 @@ def test_it_has_a_window_by_default_and_analyse_draws_both_kinds_of_weights(trai
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", long("qmix")])
+@pytest.mark.usefixtures("seed")
 def test_attention_solves_the_delayed_cue_and_points_at_it(train, algo):
     settings = {"algo": algo, "memory": "attention", "rounds": 0, "eval_every": 10**6}
     settings |= (

@@ -150,7 +150,8 @@ class Mislabelled(gymnasium.Env):
 
 
 def test_values_that_their_dtype_cannot_hold_are_refused_for_an_encoder_and_read_as_they_are_for_the_mlp(train):
-    assert marl.make_batched(Mislabelled).reset().observations.tolist() == [[[1, 0.5]]]
+    with marl.make_batched(Mislabelled) as batch:
+        assert batch.reset().observations.tolist() == [[[1, 0.5]]]
     with pytest.raises(marl.UsageError, match=r"its dtype is uint8, which cannot hold 0\.5"):
         train(Mislabelled, encoder=Encoder)
 

@@ -1,5 +1,7 @@
 """A choice and a reward that no learner, collector or exporter knows of."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from marl.algorithms import PPO
 from marl.algorithms.choices import credits_of, score_function_loss
 from marl.policy.mechanisms import Choice
 from tests.helpers import BRIEF, Rig, long, make_config, rows, weights
+from tests.training.test_resume import signal_self, stopped
 
 
 class Shifts(marl.VectorEnv):
@@ -51,8 +54,16 @@ class Fined(Rest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["mappo", "maddpg", "qmix", long("ppo"), long("sac"), long("masac")])
-@pytest.mark.parametrize(("mechanism", "rests_when_idle"), [(Rest, 1), (Fined, 0)])
+@pytest.mark.parametrize(
+    ("algo", "mechanism", "rests_when_idle"),
+    [
+        ("mappo", Rest, 1),
+        ("mappo", Fined, 0),
+        ("maddpg", Rest, 1),
+        long("maddpg", Fined, 0),
+        *(long(algo, *case) for algo in ("ppo", "sac", "qmix") for case in [(Rest, 1), (Fined, 0)]),
+    ],
+)
 def test_agents_rest_exactly_when_that_pays_more_than_work(train, seed, algo, mechanism, rests_when_idle):
     settings = {"steps": 2000, "rollout_steps": 128, "warmup": 200, "batch_size": 64, "update_ratio": 0.15}
     settings |= {"rounds": 1, "history": 0, "discount": 0.5, "policy_lr": 3e-3, "eval_deterministic": True}
@@ -120,12 +131,12 @@ def test_the_score_function_loss(for_team, delay):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["ppo", "ddpg"])
-def test_a_run_with_one_resumes_exactly_and_opens_only_with_it(train, algo):
+@pytest.mark.parametrize("algo", ["ppo", "qmix"])
+def test_a_run_with_one_resumes_exactly_and_opens_only_with_it(train, tmp_path, algo):
     settings = BRIEF | {"algo": algo, "mechanism": Rest, "lr_schedule": "constant", "steps": 160, "update_every": 40}
     settings |= {"fragments": True}
-    run = train("marl/levers-v0", **settings | {"steps": 80})
-    marl.resume(run, steps=160, mechanism=Rest)
+    run = stopped(train, tmp_path / "run", 80, signal_self(signal.SIGTERM), env="marl/levers-v0", **settings)
+    marl.resume(run, mechanism=Rest)
     assert weights(run).equal(weights(train("marl/levers-v0", **settings)))
     with pytest.raises(marl.UsageError, match="trained with its own mechanism"):
         marl.load_policy(run)

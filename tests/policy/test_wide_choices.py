@@ -80,7 +80,9 @@ def test_a_graph_and_a_batch_still_show_masks_by_entry_and_choice(train, tmp_pat
 
     run = train(Console, **BRIEF, algo="ppo", eval_deterministic=True, history=0)
     assert main(["export", str(run.path), str(tmp_path / "a.onnx")]) == 0
-    session, step = onnxruntime.InferenceSession(tmp_path / "a.onnx"), marl.make_batched(Console).reset()
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    with marl.make_batched(Console) as batch:
+        step = batch.reset()
     assert step.action_masks.shape == (1, 2, 5, 300)
     given = {"observations": step.observations[0], "rewards": step.rewards[0], "alive": step.alive[0]}
     given |= {"masks": step.action_masks[0], "memory": np.zeros(session.get_inputs()[3].shape, np.float32)}

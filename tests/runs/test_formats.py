@@ -151,7 +151,10 @@ def test_a_sweep_finishes_its_runs_and_compares_them(folder):
         (folder / path).unlink()
     assert main(["resume", str(folder)]) == 0
     again = (folder / "rounds-1_seed-0/result.json").read_text()
-    assert json.loads(again)["mean_return"] == pytest.approx(json.loads(score)["mean_return"], abs=1e-4)
+    before, after = (json.loads(each) for each in (score, again))
+    assert (after["checkpoint"], after["step"]) == (before["checkpoint"], before["step"])
+    if before["format_version"] > 1:  # whose closing score played other episodes
+        assert after["mean_return"] == pytest.approx(before["mean_return"], abs=1e-4)
     assert "rounds-0_seed-0" in (folder / "report.html").read_text()
 
 

@@ -11,7 +11,7 @@ import marl
 from tests.helpers import long, rows
 from tests.stage import Stage
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seed")]
 
 
 def per_step(train, game, algo, ddpg_steps, ppo_steps, **settings):

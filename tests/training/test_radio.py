@@ -8,7 +8,7 @@ import marl
 from tests.helpers import long
 from tests.training.test_learning import per_step
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seed")]
 both_families = pytest.mark.parametrize("algo", [long("ddpg"), "ppo"])
 
 

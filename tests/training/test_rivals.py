@@ -42,6 +42,7 @@ class Liar(Stage):
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ddpg", long("ppo")])
 @pytest.mark.parametrize(("bias", "error", "margin"), [long(0, 0, 0.01), (0.1, 0.031, 0.006), (0.4, 1 / 12, 0.006)])
+@pytest.mark.usefixtures("seed")
 def test_cheap_talk_tells_as_much_as_theory_allows(train, algo, bias, error, margin):
     run = train("marl/cheap-talk-v0", env_kwargs={"bias": bias}, algo=algo, **BUDGETS[algo], **RIVALS, **ONE_STEP)
     assert -marl.evaluate(run, episodes=3000)["returns_by_team"]["listener"] == pytest.approx(error, abs=margin)
@@ -57,12 +58,14 @@ def test_on_one_team_the_speaker_gives_away_more_than_it_would_choose_to(train):
 @pytest.mark.parametrize(
     ("settings", "hits"), [(RIVALS, 0), ({"share_parameters": False, "teams": "one"}, 10)], ids=["rivals", "team"]
 )
+@pytest.mark.usefixtures("seed")
 def test_a_liar_does_not_betray_itself_unless_it_is_a_teammate(train, settings, hits):
     run = train(Liar, steps=4000, rounds=1, discount=0, eval_every=10**9, **settings)
     assert marl.evaluate(run, episodes=500)["returns_by_agent"] == pytest.approx({"a": -hits, "b": hits}, abs=1)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("seed")
 def test_bargaining_ends_at_once_at_the_split_of_backward_induction(train):
     run = train("marl/bargain-v0", algo="ppo", teams="each", rounds=0, discount=1, **BUDGETS["ppo"], eval_episodes=2)
     result = marl.evaluate(run, episodes=2)

@@ -41,6 +41,7 @@ def test_weights_are_untouched_until_the_warmup_ends(train):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.smoke
 def test_one_seed_gives_one_result_whatever_is_logged_or_evaluated(train, algo):
     def result(**settings):
         run = train(GAME, **BRIEF | settings, algo=algo, drop_rate=0.2)
@@ -55,6 +56,7 @@ def test_a_run_leaves_the_callers_torch_as_it_was(train):
     assert torch.get_num_threads() == 1 and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.smoke
 def test_the_logs_agree_and_shaping_never_reaches_a_score(train):
     run = train(
         Stage, **BRIEF, reward_floor=30, reward_scale=0.01, reward_split="mean", observation_bonus={1: 5}, log_every=50
@@ -79,6 +81,7 @@ def test_the_logs_agree_and_shaping_never_reaches_a_score(train):
         )
 
 
+@pytest.mark.smoke
 def test_the_best_checkpoint_is_the_best_evaluation(train):
     run = train(GAME, **BRIEF | {"steps": 600, "eval_every": 60}, policy_lr=0.03, lr_schedule="constant")
     scores = {row["step"]: row["eval_return"] for row in rows(run) if "eval_return" in row}
