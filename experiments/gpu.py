@@ -1,4 +1,4 @@
-"""Checks and times everything that runs on a GPU, beside the CPU. It needs the extras dev and cuda, and ten minutes.
+"""Checks and times everything that runs on a GPU, beside the CPU. It needs the extras dev and cuda.
 
 python experiments/gpu.py [tests] [simulator] [updates] [presets]
 

@@ -1,6 +1,7 @@
 """Other people's environments, as they come, and ours under other people's wrappers."""
 
 import functools
+import gc
 import os
 import pickle
 import shlex
@@ -155,6 +156,7 @@ def test_the_camera_of_highway_env_sees_the_road(train, monkeypatch, algo):
 
 @pytest.mark.parametrize("own", [None, "offscreen", "dummy"])
 def test_going_headless_leaves_the_users_variables_alone(monkeypatch, own):
+    gc.collect()  # Environments that other tests left open hold the variables until they are collected.
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
     if own:
         monkeypatch.setenv("SDL_VIDEODRIVER", own)
