@@ -34,7 +34,7 @@ from marl.seeds import Purpose, derive_seed
 from marl.state import holds_weights, inherited_saved, restored, state_of
 
 DEVICE_FACTOR = 32  # off the CPU, so many times as much is done at once
-_HANDLING_REWARDS = {"shaped_rewards", "target_q", "take", "sample", "update", "learn", "prepare"}  # methods
+_HANDLING_REWARDS = {"shaped_rewards", "target_q", "take", "sample", "update", "learn", "estimate_advantages"}
 
 
 class Algorithm(ABC):
@@ -51,13 +51,13 @@ class Algorithm(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # where it departs from the defaults of a run's other settings
     centralised: ClassVar[bool] = False  # its critic sees every agent, and may be shown env.state()
     recurrent: ClassVar[bool] = False  # it unrolls sequences, so it can train --memory gru and --delay
-    learns_to_send: ClassVar[bool] = False  # it trains the choice that --talk-cost brings
-    learns_choices: ClassVar[bool] = False  # it trains all of `output.choices`, so it can take a --mechanism
     persuades: ClassVar[bool] = False  # it trains what is said to rivals, for --talk-across-teams
     stochastic: ClassVar[bool] = True  # it learns how widely the policy's samples spread
     normaliser_warmup: ClassVar[int] = 0  # random steps that the normaliser sees before the first batch
     saved: tuple[str, ...] = ()
     # These are promises about its methods. A subclass that replaces one must make the promise again, or it lapses.
+    learns_to_send: ClassVar[bool] = False  # it trains the choice that --talk-cost brings
+    learns_choices: ClassVar[bool] = False  # it trains all of `output.choices`, so it can take a --mechanism
     capturable: ClassVar[bool] = False  # its losses keep the rules of `capture`
     adds_no_rewards: ClassVar[bool] = True  # of its own, so that the run's bound its values
     needs_rewards: ClassVar[bool] = False  # its policy has nothing else to learn from
@@ -65,7 +65,13 @@ class Algorithm(ABC):
     def __init_subclass__(cls) -> None:
         cls.saved = inherited_saved(cls)
         replaced = _replaced_methods(cls)
-        lapsed = {"capturable": replaced, "needs_rewards": replaced, "adds_no_rewards": replaced & _HANDLING_REWARDS}
+        lapsed = {
+            "learns_to_send": replaced & {"policy_loss"},
+            "learns_choices": replaced & {"policy_loss"},
+            "capturable": replaced,
+            "needs_rewards": replaced,
+            "adds_no_rewards": replaced & _HANDLING_REWARDS,
+        }
         for promise, methods in lapsed.items():
             if methods and promise not in vars(cls):
                 setattr(cls, promise, False)

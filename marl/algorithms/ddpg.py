@@ -60,21 +60,22 @@ class DDPG(ActorCritic):
         """One step of the critics. Every few, one of the policy and of the target networks too."""
         config = self.config
         settings = self.settings
-        samples = len(batch.actions)
+        batch_size = len(batch.actions)
 
-        noise = target_noise(self.actor, samples, self.rng, settings.target_noise)
+        # The critics descend (Q - `target_q`)^2.
+        noise = target_noise(self.actor, batch_size, self.rng, settings.target_noise)
         noise.truncated_early = self._may_be_truncated_early(batch)
         metrics = self.critic_updater.step(ReplayMinibatch(batch, noise), critic=self.learning_rate(config.critic_lr))
         self.counts["critic_updates"] += 1
 
-        if self._is_due(settings.policy_delay):
-            minibatch = ReplayMinibatch(batch, actor_noise(self.actor, samples, self.rng))
+        if self._is_due(settings.policy_delay):  # The policy descends `policy_loss`.
+            minibatch = ReplayMinibatch(batch, policy_loss_noise(self.actor, batch_size, self.rng))
             metrics |= self.policy_updater.step(minibatch, policy=self.learning_rate(config.policy_lr))
             self.counts["policy_updates"] += 1
 
         if self._is_due(settings.target_delay or settings.policy_delay):
-            self._target_critic_weights.move_towards(self.critic_optimiser.weights, settings.target_rate)
-            self._target_actor_weights.move_towards(self.policy_optimiser.weights, settings.target_rate)
+            self._target_critic_weights.soft_update(self.critic_optimiser.weights, settings.target_rate)
+            self._target_actor_weights.soft_update(self.policy_optimiser.weights, settings.target_rate)
             self.counts["target_updates"] += 1
         return metrics
 
@@ -146,7 +147,7 @@ def target_noise(actor: Actor, samples: int, rng: np.random.Generator, deviation
     return LossNoise(actor.network.draw_noise(samples, rng, deterministic=True), noise)
 
 
-def actor_noise(actor: Actor, samples: int, rng: np.random.Generator) -> LossNoise:
+def policy_loss_noise(actor: Actor, samples: int, rng: np.random.Generator) -> LossNoise:
     gumbel = rng.gumbel(size=(samples, *actor.spec.layout.exists.shape)).astype(np.float32)
     return LossNoise(actor.network.draw_noise(samples, rng), gumbel, actor.network.draw_choices(samples, rng))
 

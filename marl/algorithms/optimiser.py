@@ -41,7 +41,7 @@ class WeightVector:
                 parameter.data = part.copy_(parameter.detach())
         return self.vector
 
-    def move_towards(self, other: "WeightVector", rate: float) -> None:
+    def soft_update(self, other: "WeightVector", rate: float) -> None:
         """How a target network follows its original."""
         self.get().lerp_(other.get(), rate)
 

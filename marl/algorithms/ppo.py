@@ -99,18 +99,18 @@ class PPO(OnPolicy):
 
     def learn(self, trajectory: Trajectory, next_inputs: ActorInput) -> Iterator[Metrics]:
         """Estimate the advantages once, and then take several passes over the rollout in minibatches."""
-        batch = self.prepare(trajectory, next_inputs)
+        batch = self.estimate_advantages(trajectory, next_inputs)
         rates = {
             "policy": self.learning_rate(self.config.policy_lr),
             "critic": self.learning_rate(self.config.critic_lr),
         }
         if self._waits_for_a_reward(trajectory):
-            del rates["policy"]
-        start = self.policy_optimiser.weights.get().clone()
+            del rates["policy"]  # Until the first reward, only the critic learns.
+        weights_before = self.policy_optimiser.weights.get().clone()
 
-        for index, minibatch in enumerate(self._minibatches(batch, trajectory)):
-            gradients = self.updater.gradients(minibatch)
-            metrics = self._checked(gradients.metrics, is_first=index == 0)
+        for index, minibatch in enumerate(self._epochs_of_minibatches(batch, trajectory)):
+            gradients = self.updater.gradients(minibatch)  # of `policy_loss`, and of the critic's squared error
+            metrics = self._check_first_ratio(gradients.metrics, is_first=index == 0)
             if self.settings.target_kl is not None and metrics["kl"] > self.settings.target_kl:
                 break
             self.updater.apply(gradients, **rates)
@@ -119,7 +119,7 @@ class PPO(OnPolicy):
             yield metrics
 
         if self.settings.optimism:
-            self._look_ahead(start)
+            self._optimistic_step(weights_before)
 
     def policy_loss(self, batch: PPOBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """The clipped surrogate, less the entropy bonus; and metrics."""
@@ -154,7 +154,7 @@ class PPO(OnPolicy):
         )
 
     @torch.no_grad()
-    def prepare(self, trajectory: Trajectory, next_inputs: ActorInput) -> PPOBatch:
+    def estimate_advantages(self, trajectory: Trajectory, next_inputs: ActorInput) -> PPOBatch:
         """GAE's advantages, the returns that the critic is to predict, and the old log-probabilities."""
         alive = trajectory.inputs.alive
         features = self.actor.preprocessor(trajectory.inputs)
@@ -227,7 +227,7 @@ class PPO(OnPolicy):
         """What the critic's outputs stand for, in the units of the shaped rewards."""
         return self.bounded(self.value_scale.undo(values[..., None]).squeeze(-1))
 
-    def _minibatches(self, batch: PPOBatch, trajectory: Trajectory) -> Iterator["PPOMinibatch"]:
+    def _epochs_of_minibatches(self, batch: PPOBatch, trajectory: Trajectory) -> Iterator["PPOMinibatch"]:
         table = trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)
         is_padded = self.actor.can_be_captured
         if batch.samples.is_cpu:
@@ -248,14 +248,14 @@ class PPO(OnPolicy):
             self._patience = max(0, self._patience - 1)
         return self.needs_rewards and not self._patience
 
-    def _look_ahead(self, start: Tensor) -> None:
+    def _optimistic_step(self, weights_before: Tensor) -> None:
         """Make this rollout's change again, and undo the last one's. Each rival then meets where the other is going."""
         weights = self.policy_optimiser.weights.get()
-        change = weights - start
+        change = weights - weights_before
         weights.add_(change - self.last_change, alpha=self.settings.optimism)
         self.last_change = change
 
-    def _checked(self, metrics: dict[str, Any], is_first: bool) -> dict[str, Any]:
+    def _check_first_ratio(self, metrics: dict[str, Any], is_first: bool) -> dict[str, Any]:
         """Until the first step the weights are those that acted, so every ratio must be 1."""
         if not is_first:
             return {name: value for name, value in metrics.items() if name != "ratio_error"}

@@ -110,8 +110,8 @@ class QMIX(OffPolicy):
             policy=self.learning_rate(self.config.policy_lr),
             critic=self.learning_rate(self.config.critic_lr),
         )
-        self._target_actor_weights.move_towards(self.policy_optimiser.weights, self.settings.target_rate)
-        self._target_mixer_weights.move_towards(self.critic_optimiser.weights, self.settings.target_rate)
+        self._target_actor_weights.soft_update(self.policy_optimiser.weights, self.settings.target_rate)
+        self._target_mixer_weights.soft_update(self.critic_optimiser.weights, self.settings.target_rate)
         return metrics
 
     @torch.no_grad()

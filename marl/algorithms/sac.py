@@ -81,7 +81,7 @@ class SAC(ActorCritic):
             self.counts["policy_updates"] += 1
 
         if self._is_due(settings.target_delay or settings.policy_delay):
-            self._target_critic_weights.move_towards(self.critic_optimiser.weights, settings.target_rate)
+            self._target_critic_weights.soft_update(self.critic_optimiser.weights, settings.target_rate)
             self.counts["target_updates"] += 1
         return metrics
 

@@ -18,6 +18,7 @@ from marl.policy.groups import SWARM
 Metrics: TypeAlias = Mapping[str, float | Tensor]
 DECISIONS = 4096  # of a swarm's agents, in a micro-batch
 PICTURE_VALUES = 2**24  # likewise
+LARGEST = {"ratio_error"}  # metrics that are the largest in a batch, and not its mean
 
 
 @dataclass
@@ -132,4 +133,6 @@ def _mean(first: Gradients, second: Gradients) -> Gradients:
     weight = second.count / count.clamp(min=1)
     mean = first.map(lambda own, other: own.lerp(other, weight) if own.is_floating_point() else own, second)
     mean.count = count
+    for name in LARGEST & first.metrics.keys():
+        mean.metrics[name] = first.metrics[name].maximum(second.metrics[name])
     return mean

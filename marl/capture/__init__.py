@@ -25,27 +25,20 @@ def capture(
     enabled: bool = True,
     kept: int = 32,
     changes: Sequence[Tensor] = (),
-    after: int = 0,
 ) -> "Captured":
     """`function` gets its arrays as tensors on `device`. It is recorded, as a tape or a CUDA graph, and then replayed.
 
     So it must draw no random numbers, and branch only on shapes and on plain arguments. It may read weights, if they
     change only in place. It must change nothing, except on a GPU the tensors that it lists as its `changes`. The next
-    call overwrites what this one returns. `kept` recordings are kept, and none is made until `after` calls.
+    call overwrites what this one returns. `kept` recordings are kept.
     """
     can = device.type in GRAPHED or (device.type == "cpu" and not changes)
-    return Captured(function, device, enabled and can, kept, changes, after)
+    return Captured(function, device, enabled and can, kept, changes)
 
 
 class Captured:
     def __init__(
-        self,
-        function: Callable[..., Any],
-        device: torch.device,
-        enabled: bool,
-        kept: int,
-        changes: Sequence[Tensor],
-        after: int,
+        self, function: Callable[..., Any], device: torch.device, enabled: bool, kept: int, changes: Sequence[Tensor]
     ) -> None:
         self._function = function
         self._device = device
@@ -53,12 +46,10 @@ class Captured:
         self._kept = kept
         self._changes = [each for each in changes if each.numel()]
         self._recordings: dict[Hashable, Any] = {}
-        self._eager_calls = after  # that are still to come
         self._proven = False  # a recording has followed inputs other than those that it was made on
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._eager_calls or not self._enabled:
-            self._eager_calls = max(0, self._eager_calls - 1)
+        if not self._enabled:
             return self._eager(arguments)
         try:
             return self._replay(arguments)

@@ -80,7 +80,7 @@ class Chooser(nn.Module):
         """The mechanism's `apply`, checked. Only an agent that acts is rewarded."""
         try:
             changed, rewards = self._mechanism.apply(
-                {name: choices[name].sample for name in self.options}, actions, masks
+                {name: choices[name].sample for name in self.options}, actions.clamp(-1, 1), masks
             )
             shapes = [(changed.shape, actions.shape), *((each.shape, acts.shape) for each in rewards.values())]
         except Exception as error:
@@ -88,7 +88,7 @@ class Chooser(nn.Module):
         for given, expected in shapes:
             if given != expected:
                 raise UsageError(f"Your mechanism's apply returned the shape {tuple(given)}, not {tuple(expected)}.")
-        return changed.float(), {name: each.float().where(acts, 0) for name, each in rewards.items()}
+        return changed.float().clamp(-1, 1), {name: each.float().where(acts, 0) for name, each in rewards.items()}
 
 
 def _checked(mechanism: Code) -> type[Mechanism]:

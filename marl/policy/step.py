@@ -27,7 +27,7 @@ Act: TypeAlias = Callable[[Tensor, Tensor, Any], Tensor]
 
 @dataclass
 class Carry(Batch):
-    """All that outlives a step. Before an episode's first it is all zeros."""
+    """All that outlives a step. It starts as zeros, and an agent's part is ignored once that agent has departed."""
 
     history: History  # its newest entry is the decision in force, with what that has earned so far
     present: Tensor  # [copy, agent] bool: the agent was there for that decision, if only to wait

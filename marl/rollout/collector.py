@@ -100,7 +100,7 @@ class Collector(Stateful):
         exploration: Exploration,
         first_copy: int = 0,
         bonus: Bonus | None = None,
-        may_be_brief: bool = False,
+        is_brief: bool = False,
     ) -> None:
         actor = exploration.actor
         copies = arena.env.copies
@@ -108,8 +108,8 @@ class Collector(Stateful):
         self.exploration = exploration
         self.steps_played = 0  # by `play_out`
         self._bonus = bonus
-        self._player = Player(exploration, may_be_brief=may_be_brief)
-        self._random_player = Player(Uniform(exploration), may_be_brief=may_be_brief)
+        self._player = Player(exploration, is_brief=is_brief)
+        self._random_player = Player(Uniform(exploration), is_brief=is_brief)
         self._step = self._player.step
         self._repeat = actor.config.action_repeat
         self._follow = arena.captured(self._followed)

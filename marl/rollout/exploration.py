@@ -17,7 +17,6 @@ from marl.policy.step import Carry, Percept, Record, Step, StepNoise
 from marl.state import Stateful
 
 NOT_FINITE = "The policy proposed a NaN or an infinity. Try a lower --policy-lr."
-WORTH_RECORDING = 60  # steps; to record one takes as long as its tape would have saved in these
 
 
 class Exploration(Stateful, ABC):
@@ -103,17 +102,15 @@ class Playing(PureExploration):
 class Player:
     """Draws the noise of a step, and runs the step from a capture where it can."""
 
-    def __init__(self, exploration: Exploration, is_told_of_everyone: bool = True, may_be_brief: bool = False) -> None:
-        """One that `may_be_brief` records only once that pays. Its rounding then depends on how long it has played."""
+    def __init__(self, exploration: Exploration, is_told_of_everyone: bool = True, is_brief: bool = False) -> None:
+        """One that `is_brief` takes too few steps to repay a recording."""
         actor = exploration.actor
         self.step = Step(actor, exploration.act_on, is_told_of_everyone)
         self._exploration = exploration
-        self._is_captured = actor.can_be_captured
+        self._is_captured = actor.can_be_captured and not is_brief
         self._noise: Noise | None = None
         is_pure = type(exploration).act is PureExploration.act
-        self._run = capture(
-            self.step.forward, actor.device, self._is_captured and is_pure, after=WORTH_RECORDING if may_be_brief else 0
-        )
+        self._run = capture(self.step.forward, actor.device, self._is_captured and is_pure)
         if not is_pure:  # the user's code must run every time, but the network need not
             self.step.negotiate = capture(self.step.negotiate, actor.device, self._is_captured)  # type: ignore[method-assign, assignment]
 

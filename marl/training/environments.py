@@ -129,7 +129,7 @@ def warm_up_normaliser(actor: Actor, config: Config, steps: int) -> None:
         with seeded_globals(seed), build(source, kwargs, options) as batch:
             exploration = Playing(on_cpu, np.random.default_rng(seed))
             collector = Collector(
-                HostArena(EpisodeStatistics(batch, on_cpu, Filming()), exploration), exploration, may_be_brief=True
+                HostArena(EpisodeStatistics(batch, on_cpu, Filming()), exploration), exploration, is_brief=True
             )
             seen.append(collector.collect(CollectRequest(steps, False, random_steps=steps)).trajectory)
     trajectory = Trajectory.concatenate(seen)

@@ -67,7 +67,7 @@ class EvaluationPlan:
         rng = np.random.default_rng(seed)
         dice = np.random.default_rng([seed, 1])
         playing = Playing(actor, rng, sampled, dice)
-        return Collector(HostArena(statistics, playing, self.opponents), playing, may_be_brief=True)
+        return Collector(HostArena(statistics, playing, self.opponents), playing)
 
     def play(self, actor: Actor, environment: Environment) -> Played:
         played = Played.concatenate(list(self.in_batches(actor, environment)))

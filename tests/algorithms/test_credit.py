@@ -28,7 +28,7 @@ def test_ppos_return_by_hand(split, smoothing, expected):
     settings = SETTINGS | {"reward_split": split, "gae_lambda": smoothing, "normalise_values": False}
     ppo, trajectory, next_inputs = test_ppo.setup(lambda: Stage(CAST), 8, **settings)
     test_ppo.constant_critic(ppo, 1600)
-    returns = ppo.prepare(trajectory, next_inputs).returns
+    returns = ppo.estimate_advantages(trajectory, next_inputs).returns
     assert returns[[0, 4], 0].tolist() == pytest.approx([expected] * 2)
     assert returns[2, 1] == 31  # the last of its team
 

@@ -7,7 +7,7 @@ import torch
 
 from marl.algorithms import Optimiser
 from marl.algorithms.actor_critic import ActorBatch
-from marl.algorithms.ddpg import actor_noise, target_noise
+from marl.algorithms.ddpg import policy_loss_noise, target_noise
 from marl.nn import Critic
 from marl.nn.critics import any_truncated_early, bootstrap_values
 from tests.helpers import Rig, make_team, negotiate, random_inputs
@@ -100,7 +100,7 @@ def test_the_policy_gradient_equals_a_loop_over_agents(objective, share_paramete
         expected -= learner.critics[0](features, {}, actions)[:, agent].mean() / 3
     weight = learner.actor.network.exchange.protocol.context.weight
     actual = learner.policy_loss(
-        ActorBatch(features, batch.actions, None), actor_noise(learner.actor, 32, learner.rng).to("cpu")
+        ActorBatch(features, batch.actions, None), policy_loss_noise(learner.actor, 32, learner.rng).to("cpu")
     )
     torch.testing.assert_close(
         torch.autograd.grad(actual, weight), torch.autograd.grad(expected, weight), atol=1e-8, rtol=1e-3

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from torch.nn.utils import parameters_to_vector
 
 from marl.algorithms import MAPPO
+from marl.algorithms.updater import Gradients, _mean
 from tests.helpers import BRIEF, Rig, rows
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
@@ -60,7 +61,7 @@ def test_returns_bootstrap_truncations_only_and_never_span_episodes():
     settings = {"copies": 1, "discount": 0.5, "gae_lambda": 1, "normalise_values": False}
     learner, trajectory, next_inputs = setup(lambda: Stage(COMINGS_AND_GOINGS), 14, **settings)
     constant_critic(learner, 1600)
-    returns = learner.prepare(trajectory, next_inputs).returns
+    returns = learner.estimate_advantages(trajectory, next_inputs).returns
     by_agent = [returns[:, agent][trajectory.inputs.alive[:, agent]].tolist() for agent in range(4)]
     assert by_agent == [
         [10] * 2,
@@ -75,13 +76,13 @@ def test_a_fragment_bootstraps_at_its_cut_and_not_from_the_next_copy():
         Stage, 4, False, copies=2, discount=0.5, gae_lambda=1, normalise_values=False
     )
     constant_critic(learner, 1600)
-    assert learner.prepare(trajectory, next_inputs).returns[:, 0].tolist() == [420, 820] * 2
+    assert learner.estimate_advantages(trajectory, next_inputs).returns[:, 0].tolist() == [420, 820] * 2
 
 
 def test_advantages_are_standardised_within_teams_and_returns_within_groups():
     cast = {"red_0": (0, 3, "truncated"), "red_1": (1, 5, "terminated"), "blue_0": (0, 9, "terminated")}
     learner, trajectory, next_inputs = setup(lambda: Stage(cast), teams="by-name")
-    batch = learner.prepare(trajectory, next_inputs)
+    batch = learner.estimate_advantages(trajectory, next_inputs)
     for team in ([0, 1], [2]):
         for values in (batch.advantages, batch.returns):
             live = values[:, team][trajectory.inputs.alive[:, team]]
@@ -101,7 +102,7 @@ def test_the_kl_stop_leaves_a_batch_early():
 def test_the_entropy_bonus_follows_its_schedule(progress, weight):
     learner, trajectory, next_inputs = setup(Stage, entropy=0.5, entropy_schedule="linear", initial_std=0.5)
     learner.follow(progress)
-    loss, _ = learner.policy_loss(learner.prepare(trajectory, next_inputs))
+    loss, _ = learner.policy_loss(learner.estimate_advantages(trajectory, next_inputs))
     assert loss.item() == pytest.approx(-weight * np.log(2 * np.pi * np.e * 0.25), abs=1e-5)  # two dimensions
 
 
@@ -165,14 +166,16 @@ def test_threads_and_padding_change_no_update(monkeypatch):
 def test_the_action_penalty_is_the_mean_square_of_the_unsquashed_actions():
     learner, trajectory, next_inputs = setup(Stage, action_penalty=100, entropy=0)
     learner.follow(0)
-    loss, _ = learner.policy_loss(learner.prepare(trajectory, next_inputs))
+    loss, _ = learner.policy_loss(learner.estimate_advantages(trajectory, next_inputs))
     assert loss.item() == pytest.approx(100 * trajectory.commits.square().mean().item(), rel=1e-3)
 
 
 def test_an_observation_bonus_reaches_returns_and_no_history():
     settings = {"copies": 1, "discount": 0, "normalise_values": False, "reward_floor": 25, "reward_scale": 2}
     learner, trajectory, next_inputs = setup(Stage, observation_bonus={1: 0.5, "2": 100}, **settings)
-    assert learner.prepare(trajectory, next_inputs).returns[:3, 1].tolist() == pytest.approx([251, 252, 265])
+    assert learner.estimate_advantages(trajectory, next_inputs).returns[:3, 1].tolist() == pytest.approx(
+        [251, 252, 265]
+    )
     assert trajectory.inputs.history.rewards[1:3, 1, 0].tolist() == [11, 21]
 
 
@@ -222,3 +225,11 @@ def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the
 def test_a_run_that_is_never_paid_says_so(train, capsys):
     train(unpaid_stage, **BRIEF | {"algo": "ppo"})
     assert "ran out before the first reward, so nothing was learned" in capsys.readouterr().err
+
+
+def test_shares_of_a_minibatch_give_the_mean_loss_but_the_largest_ratio_error():
+    def share(value, count):
+        metrics = {"kl": torch.tensor(value), "ratio_error": torch.tensor(value)}
+        return Gradients({}, {}, metrics, torch.tensor(count))
+
+    assert _mean(share(4.0, 1), share(0.0, 3)).metrics == {"kl": 1, "ratio_error": 4}

@@ -68,7 +68,7 @@ def test_no_target_believes_a_wild_guess(algo, guess):
                 ):
                     part.fill_(guess)
     if algo == "ppo":
-        batch = learner.prepare(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
+        batch = learner.estimate_advantages(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
         targets = learner.value_scale.undo(batch.returns[..., None])
     else:
         learner.take(rollout)

@@ -15,6 +15,7 @@ from marl.config.layers import flag
 from marl.runs import job
 from marl.viz.charts import Chart
 from tests.helpers import BRIEF, ROOT
+from tests.sealed import PRIVATE
 
 TINY = BRIEF | {"steps": 60, "episode_limit": 20, "update_every": 20, "minibatches": 2}
 TINY_FLAGS = [f"{flag(name)}={value}" for name, value in TINY.items()]
@@ -66,6 +67,7 @@ def read(page):
 
 def read_in(folder, page):
     os.chdir(folder)
+    os.environ.update(PRIVATE, HOME=str(folder))
     with open("stderr.txt", "w") as log:
         os.dup2(log.fileno(), 2)
     read(page)

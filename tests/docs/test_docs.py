@@ -20,13 +20,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def follow(page, folder):
     shutil.copytree(ROOT / "envs", folder / "envs")
-    if re.search("--cluster|--wandb", page.read_text()):
+    if re.search("--cluster|--wandb|cluster=|wandb=", page.read_text()):
         return run_sealed(ROOT / "tests/docs/reader.py", page, cwd=folder)
     context = multiprocessing.get_context("forkserver")  # a new Python for each page would import torch anew
     context.set_forkserver_preload(["tests.docs.reader", "marl.training.run"])
     process = context.Process(target=reader.read_in, args=(folder, page))
     process.start()
-    process.join()
+    process.join(timeout=400)
+    process.kill()
     return subprocess.CompletedProcess(page, process.exitcode, stderr=(folder / "stderr.txt").read_text())
 
 

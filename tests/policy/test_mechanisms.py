@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 import marl
-from marl.algorithms import PPO
+from marl.algorithms import DDPG, PPO
 from marl.algorithms.choices import credits_of, score_function_loss
 from marl.policy.mechanisms import Choice
 from tests.helpers import BRIEF, Rig, long, make_config, rows, weights
@@ -61,7 +61,7 @@ class Fined(Rest):
         ("mappo", Fined, 0),
         ("maddpg", Rest, 1),
         long("maddpg", Fined, 0),
-        *(long(algo, *case) for algo in ("ppo", "sac", "qmix") for case in [(Rest, 1), (Fined, 0)]),
+        *(long(algo, *case) for algo in ("ppo", "sac", "masac", "qmix") for case in [(Rest, 1), (Fined, 0)]),
     ],
 )
 def test_agents_rest_exactly_when_that_pays_more_than_work(train, seed, algo, mechanism, rests_when_idle):
@@ -131,7 +131,7 @@ def test_the_score_function_loss(for_team, delay):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", ["ppo", "qmix"])
+@pytest.mark.parametrize("algo", ["ppo", "qmix", long("ddpg")])
 def test_a_run_with_one_resumes_exactly_and_opens_only_with_it(train, tmp_path, algo):
     settings = BRIEF | {"algo": algo, "mechanism": Rest, "lr_schedule": "constant", "steps": 160, "update_every": 40}
     settings |= {"fragments": True}
@@ -163,9 +163,22 @@ def test_a_faulty_one_is_named(train, mechanism, cause):
         train(Shifts, **BRIEF, algo="ppo", mechanism=mechanism)
 
 
-def test_a_learner_that_would_not_train_it_refuses():
-    class Plain(PPO):
-        learns_choices = False
+@pytest.mark.parametrize("base", [PPO, DDPG])
+@pytest.mark.parametrize(
+    ("settings", "promise"), [({"mechanism": Rest}, "learns_choices"), ({"talk_cost": 0.1}, "learns_to_send")]
+)
+def test_a_policy_loss_of_ones_own_must_say_that_it_trains_choices(base, settings, promise):
+    methods = {"policy_loss": lambda *arguments: base.policy_loss(*arguments)}
+    with pytest.raises(marl.UsageError, match=f"needs a loss for .*{promise}"):
+        make_config(algo=type("Own", (base,), methods), **settings)
+    make_config(algo=type("Own", (base,), methods | {promise: True}), **settings)
 
-    with pytest.raises(marl.UsageError, match="--mechanism needs a loss for its choices"):
-        make_config(algo=Plain, mechanism=Rest)
+
+def test_it_is_given_and_gives_only_actions_that_can_be_taken():
+    def apply(self, chosen, actions, masks):
+        return 10 * actions, {"energy": actions.abs().amax(-1)}
+
+    network = Rig("marl/rendezvous-v0", algo="ppo", mechanism=mechanism_with(apply=apply)).actor.network
+    choices = {"rest": Choice(torch.zeros(1, 2, 2), None, None, None)}
+    actions, rewards = network.carry_out(choices, torch.tensor([[[-3.0], [0.5]]]), None, torch.ones(1, 2, dtype=bool))
+    assert actions.tolist() == [[[-1], [1]]] and rewards["energy"].tolist() == [[1, 0.5]]

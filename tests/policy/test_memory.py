@@ -88,7 +88,7 @@ def test_ppo_carries_the_actors_and_the_critics_state_across_fragments(cast):
     ]
     for rollout in rollouts:
         trajectory = rollout.trajectory.to("cpu")
-        batch = rig.algorithm.prepare(trajectory, rollout.next_inputs.to("cpu"))
+        batch = rig.algorithm.estimate_advantages(trajectory, rollout.next_inputs.to("cpu"))
         for state, by_moment in zip((batch.state, batch.critic_state), expected, strict=True):
             wanted = torch.stack([by_moment[moment(trajectory.inputs, row)] for row in range(8)])
             torch.testing.assert_close(state["hidden"] * trajectory.inputs.continues[..., None], wanted)
@@ -98,8 +98,8 @@ def test_ppo_carries_the_actors_and_the_critics_state_across_fragments(cast):
 def test_ppo_bootstraps_from_the_state_after_a_fragments_last_row():
     rig = Rig(Stage, **GRU_ONLY, algo="ppo", copies=1, discount=1, gae_lambda=0, normalise_values=False)
     (first, second), _ = in_fragments(rig, 2, 3)
-    returns = rig.algorithm.prepare(first.trajectory.to("cpu"), first.next_inputs.to("cpu")).returns
-    later = rig.algorithm.prepare(second.trajectory.to("cpu"), second.next_inputs.to("cpu"))
+    returns = rig.algorithm.estimate_advantages(first.trajectory.to("cpu"), first.next_inputs.to("cpu")).returns
+    later = rig.algorithm.estimate_advantages(second.trajectory.to("cpu"), second.next_inputs.to("cpu"))
     values = rig.algorithm.critic(later.features, later.critic_state)
     torch.testing.assert_close(returns[-1] - torch.as_tensor(first.rewards[-1]), values[0])
 
@@ -108,7 +108,7 @@ def test_ppo_bootstraps_from_the_state_after_a_fragments_last_row():
 def test_a_ppo_minibatch_unrolls_its_sequences_to_the_values_of_single_steps():
     rig = Rig(lambda: Stage(COMINGS_AND_GOINGS), **GRU_ONLY, algo="ppo", copies=2)
     rollout, critic = rig.collect(20), rig.algorithm.critic
-    batch = rig.algorithm.prepare(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
+    batch = rig.algorithm.estimate_advantages(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
     sequences = rollout.trajectory.sequences(4)
     assert sequences[[0, 3, 4]].tolist() == [[0, 1, 2, 3], [12, 13, -1, -1], [14, 15, 16, 17]]
     picked = minibatch_of(batch, sequences[[3, 1, 6]])

@@ -119,7 +119,7 @@ def test_a_frame_is_held_once_and_convolved_once_and_an_absent_agents_not_at_all
     rollout = rig.collect(28)
     trajectory = rollout.trajectory
     assert [each.shape for each in leaves_of(trajectory) if getattr(each, "dtype", 0) == np.uint8] == [(28, 4, 9, 7, 3)]
-    batch = rig.algorithm.prepare(trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
+    batch = rig.algorithm.estimate_advantages(trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
     counts = frames_convolved(rig.actor)
     metrics = rig.algorithm.policy_loss(minibatch_of(batch, trajectory.sequences(3)))[1]
     assert sum(counts) == trajectory.inputs.alive.sum(0) @ [2, 2, 1, 0]

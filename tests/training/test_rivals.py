@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import marl
 from marl.algorithms.actor_critic import ActorBatch
-from marl.algorithms.ddpg import actor_noise
+from marl.algorithms.ddpg import policy_loss_noise
 from marl.cli import main
 from tests.deploy.test_agent import largest_difference, stirred
 from tests.helpers import BRIEF, Rig, long, make_team, minibatch_of, negotiate, random_inputs, rows, saved
@@ -117,13 +117,13 @@ def test_a_teams_gradient_follows_its_own_stake_in_a_rivals_action_and_never_the
     learner.follow(0)
     own = learner.policy_optimiser._team_of == 0
     if algo == "ppo":
-        batch = learner.prepare(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
+        batch = learner.estimate_advantages(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu"))
         batch = minibatch_of(batch, rollout.trajectory.sequences(4))
     else:
         learner.take(rollout)
         sample = next(learner.sample(1)).to("cpu")
         batch = ActorBatch(rig.actor.preprocessor(sample.inputs), sample.actions, sample.burn_in)
-        noise = actor_noise(rig.actor, 16, learner.rng).to("cpu")
+        noise = policy_loss_noise(rig.actor, 16, learner.rng).to("cpu")
 
     def gradient(turned=None, persuading=True):
         """Of a's weights, with one team's stake turned upside down."""

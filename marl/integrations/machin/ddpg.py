@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from marl.algorithms import DDPG, OffPolicy, Transitions
 from marl.algorithms.actor_critic import LossNoise
-from marl.algorithms.ddpg import actor_noise, smoothed, target_noise
+from marl.algorithms.ddpg import policy_loss_noise, smoothed, target_noise
 from marl.algorithms.updater import Metrics
 from marl.config.settings import Config
 from marl.integrations.machin.bridge import MachinAlgorithm, Model, algorithms, require_finite, team_mean
@@ -107,7 +107,7 @@ class MachinDDPG(MachinAlgorithm, OffPolicy):
         after = batch.next_inputs.as_if_staying(batch.truncated)
         state = {
             "features": actor.preprocessor(batch.inputs),
-            "noise": actor_noise(actor, samples, self.rng).to(actor.device),
+            "noise": policy_loss_noise(actor, samples, self.rng).to(actor.device),
         }
         noise = target_noise(actor, samples, self.rng, self.settings.target_noise).to(actor.device)
         next_state = {"features": actor.preprocessor(after), "noise": noise}
