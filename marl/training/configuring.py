@@ -27,7 +27,7 @@ ATTENDED = 8  # steps of history under --memory attention, unless the user says
 SPARSE = {"algo": "mappo", "steps": 500_000, "rollout_steps": 4000, "epochs": 4, "entropy": 0.02}
 SPARSE |= {"optimiser": "soap", "policy_lr": 3e-3}
 # For rivals with discrete actions. Plain PPO circles a mixed equilibrium ever more widely, and ends easy to exploit.
-MIXING = {"optimism": 1.0, "entropy": 0.1, "clip_schedule": "linear"}
+MIXING = {"optimism": 1.0, "entropy": 0.1, "entropy_schedule": "linear", "clip_schedule": "linear"}
 FOR_REPLAY = DDPG.flags()
 ADJUSTABLE = frozenset({"fragments", "teams", "copies", "workers", *FOR_REPLAY, *PPO.defaults, *SPARSE, *MIXING})
 

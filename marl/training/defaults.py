@@ -85,6 +85,9 @@ def _for_rivals(spec: EnvSpec, config: Config) -> Config:
         for name, value in MIXING.items()
         if name in config.adjustable and config.algo_flags[name] == FIELDS[name].default
     }
+    # Most games with turns have a best move, which a lasting bonus for entropy would blur. Only there does it fall.
+    if not (spec.has_turns and "entropy" in changes):
+        changes.pop("entropy_schedule", None)
     if changes:
         used = ", ".join(spelled(*pair) for pair in changes.items())
         say(f"Rivals that choose may need to mix their choices, so this run's defaults become {used}.")
@@ -94,10 +97,10 @@ def _for_rivals(spec: EnvSpec, config: Config) -> Config:
 def _for_sparse_rewards(spec: EnvSpec, config: Config) -> Config:
     free = config.adjustable
     flags = config.values
-    is_ours = ("algo" in free or config.algo in ("ppo", "mappo")) and config.backend == "marl"
+    can_use_ppo = ("algo" in free or config.algo in ("ppo", "mappo")) and config.backend == "marl"
     is_plain = config.init_from is None and config.observation_bonus is None and not spec.layout.continuous
     changes = {name: value for name, value in SPARSE.items() if name in free and value != flags[name]}
-    if not (changes and is_ours and is_plain) or (config.steps or math.inf) < 25 * TRIAL_STEPS:
+    if not (changes and can_use_ppo and is_plain) or (config.steps or math.inf) < 25 * TRIAL_STEPS:
         return config
     if pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS):
         return config

@@ -79,4 +79,5 @@ def test_attention_solves_the_delayed_cue_and_points_at_it(train, algo):
     marl.analyse(run, episodes=50)
     when_it_counts = json.loads((run.path / "analysis/analysis.json").read_text())["attention"]["by_step"][5]
     assert np.argmax(when_it_counts) == 5 and when_it_counts[5] > 2 / 6  # twice an even share: one head is enough
-    assert train("marl/delayed-cue-v0", **settings, history=4).mean_return <= 0.5 + 0.05
+    # A short window is no control, since an agent can learn to pass the cue on in its own past actions.
+    assert train("marl/delayed-cue-v0", **settings | {"memory": "stack", "history": 0}).mean_return <= 0.5 + 0.05

@@ -68,7 +68,8 @@ def test_a_liar_does_not_betray_itself_unless_it_is_a_teammate(train, settings, 
 @pytest.mark.usefixtures("seed")
 def test_bargaining_ends_at_once_at_the_split_of_backward_induction(train):
     run = train("marl/bargain-v0", algo="ppo", teams="each", rounds=0, discount=1, **BUDGETS["ppo"], eval_episodes=2)
-    result = marl.evaluate(run, episodes=2)
+    assert marl.evaluate(run, episodes=500)["info"]["offers"]["final"] < 1.15  # as it plays, by sampling
+    result = marl.evaluate(run, episodes=2, deterministic=True)
     assert result["info"]["offers"]["final"] == 1
     assert result["returns_by_team"] == pytest.approx({"first": 0.7, "second": 0.3}, abs=0.1001)
 
@@ -189,3 +190,12 @@ def test_teams_that_cannot_be_are_refused(train, tmp_path, settings, complaint):
     with pytest.raises(marl.UsageError, match=complaint):
         train(Stage, **BRIEF, **settings)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("game", "given", "schedule"),
+    [("bargain", {}, "linear"), ("bargain", {"entropy": 0.05}, "constant"), ("recall", {}, "constant")],
+)
+def test_the_default_bonus_for_entropy_falls_only_between_rivals_that_take_turns(train, game, given, schedule):
+    run = train(f"marl/{game}-v0", **BRIEF, algo="ppo", teams="each", **given)
+    assert f'entropy_schedule = "{schedule}"' in (run.path / "config.toml").read_text()
