@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from marl.capture import capture
 from marl.errors import RunError
 from marl.policy.groups import NO_GROUP, AgentGroups, group_of_each_weight
 from marl.state import Stateful
 
-_ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False, "fused": True}
+_ADAM: dict = {"beta1": 0.9, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 def scheduled(value: float, schedule: str, progress: float) -> float:
@@ -47,7 +46,7 @@ class WeightVector:
 
 
 class Optimiser(Stateful):
-    """Adam, through torch's function for it: the class imports torch's compiler, for a second and 70 MB.
+    """Adam, by torch's kernel. Its public function adds 2% to a walker's run, and its class 70 MB and a second.
 
     Gradients and moments are each one vector, in the order of the module's parameters.
     """
@@ -95,8 +94,8 @@ class Optimiser(Stateful):
 
     def step(self, loss: Tensor | float, gradient: Tensor, learning_rate: float) -> None:
         """A NaN raises, and never reaches the weights."""
-        self._counter.fill_(self.steps)
         self.steps += 1
+        self._counter.fill_(self.steps)
         self.weights.get()  # a graph would not notice a parameter that has moved
         if gradient.is_cpu:
             self._step(loss, gradient, learning_rate)
@@ -118,7 +117,7 @@ class Optimiser(Stateful):
         return True
 
     def _changing(self) -> list[Tensor]:
-        return [self.weights.vector, self.exp_avg, self.exp_avg_sq, self._counter, self._fault]
+        return [self.weights.vector, self.exp_avg, self.exp_avg_sq, self._fault]
 
     def _step(self, loss: Any, gradient: Tensor, learning_rate: float | Tensor) -> None:
         gradient, length = self._screened(loss, gradient)
@@ -150,4 +149,4 @@ class Optimiser(Stateful):
 
     def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         tensors: Any = [weights], [gradient], [self.exp_avg], [self.exp_avg_sq], [], [self._counter]
-        adam(*tensors, lr=learning_rate, beta2=self._square_decay, **_ADAM)
+        torch._fused_adam_(*tensors, lr=learning_rate, beta2=self._square_decay, **_ADAM)
