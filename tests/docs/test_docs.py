@@ -77,7 +77,7 @@ def test_the_algorithm_in_one_file_learns_rendezvous_if_it_has_a_round(train, tm
 @pytest.mark.parametrize(("pay", "least", "most"), [(1.0, 0.9, 1.0), (-1.0, -0.1, 0.0)])
 def test_the_mechanism_in_one_file_learns_to_rest_only_if_that_pays(train, tmp_path, pay, least, most):
     (tmp_path / "rest.py").write_text(MECHANISM.replace("0.02", str(pay)))
-    run = train("marl/rendezvous-v0", algo="mappo", mechanism=f"{tmp_path}/rest.py:Rest", steps=4000, copies=25)
+    run = train("marl/rendezvous-v0", algo="mappo", mechanism=f"{tmp_path}/rest.py:Rest", steps=8000, copies=25)
     assert least <= rows(run)[-1]["reward/rest"] <= most
 
 

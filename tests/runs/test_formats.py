@@ -152,8 +152,9 @@ def test_a_sweep_finishes_its_runs_and_compares_them(folder):
     assert main(["resume", str(folder)]) == 0
     again = (folder / "rounds-1_seed-0/result.json").read_text()
     before, after = (json.loads(each) for each in (score, again))
-    assert (after["checkpoint"], after["step"]) == (before["checkpoint"], before["step"])
-    if before["format_version"] > 1:  # whose closing score played other episodes
+    assert after["step"] == before["step"] and len(after["reports"]) == len(before["reports"])
+    if before["format_version"] > 1:  # Format 1 named no checkpoint, and its closing score played other episodes.
+        assert after["checkpoint"] == before["checkpoint"]
         assert after["mean_return"] == pytest.approx(before["mean_return"], abs=1e-4)
     assert "rounds-0_seed-0" in (folder / "report.html").read_text()
 
