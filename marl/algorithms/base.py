@@ -34,6 +34,7 @@ from marl.seeds import Purpose, derive_seed
 from marl.state import holds_weights, inherited_saved, restored, state_of
 
 DEVICE_FACTOR = 32  # off the CPU, so many times as much is done at once
+# The methods in which a subclass could add rewards of its own.
 _HANDLING_REWARDS = {"shaped_rewards", "target_q", "take", "sample", "update", "learn", "estimate_advantages"}
 
 
@@ -59,7 +60,7 @@ class Algorithm(ABC):
     learns_to_send: ClassVar[bool] = False  # it trains the choice that --talk-cost brings
     learns_choices: ClassVar[bool] = False  # it trains all of `output.choices`, so it can take a --mechanism
     capturable: ClassVar[bool] = False  # its losses keep the rules of `capture`
-    adds_no_rewards: ClassVar[bool] = True  # of its own, so that the run's bound its values
+    adds_no_rewards: ClassVar[bool] = True  # of its own, so the run's rewards bound its values
     needs_rewards: ClassVar[bool] = False  # its policy has nothing else to learn from
 
     def __init_subclass__(cls) -> None:
