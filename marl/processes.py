@@ -22,6 +22,11 @@ def usable_cores() -> int:
     return loky.cpu_count()
 
 
+def cores_for_a_preset() -> int:
+    """They collect, and then they learn. Two or four share a preset's copies evenly."""
+    return 4 if usable_cores() >= 4 else 2
+
+
 def free_memory() -> int:
     """The bytes that the machine has free, counting cached files as free. A container's limit does not lower it."""
     return psutil.virtual_memory().available

@@ -17,7 +17,7 @@ from marl.envs.claims import shared_fallback
 from marl.errors import UsageError
 from marl.nn import Actor
 from marl.policy.negotiation.claims import settling
-from marl.policy.negotiation.claims.resources import Resources, agents_first, numbered
+from marl.policy.negotiation.claims.resources import Resources, agents_first
 from marl.policy.negotiation.claims.settling import Plan, Stance
 from marl.policy.step import Carry, Decision, Intent, Percept
 from marl.rollout.exploration import Playing
@@ -177,11 +177,15 @@ class Claimant:
         return news
 
     def _numbered(self) -> np.ndarray:
-        known = np.array([self._ids, *self._contenders.values()]).reshape(-1, *self._claims.shape[2:])
+        """Only its own resources need telling apart, so each is numbered by its place. All the rest share a number."""
+        places = {resource: place for place, resource in enumerate(self._ids) if resource >= 0}
+        unwanted = len(self._ids)
         slots = max(FEWEST_SLOTS, 1 << len(self._contenders).bit_length())
-        claims = np.zeros((1, 1 + slots, *known.shape[1:]), np.int64)
-        claims[0, : len(known)] = known + 1
-        return numbered(torch.from_numpy(claims)).numpy()
+        numbers = np.full((1 + slots, len(self._ids)), unwanted)
+        numbers[0] = [places.get(resource, place) for place, resource in enumerate(self._ids)]
+        for slot, ids in enumerate(self._contenders.values(), 1):
+            numbers[slot] = [places.get(resource, unwanted) for resource in ids]
+        return numbers.reshape(1, -1, *self._claims.shape[2:])
 
     def _proposed(self, carry: Carry, percept: Percept) -> tuple[Opening, Said, Tensor | None]:
         opening, said = self.lone.propose(carry, percept)

@@ -71,7 +71,8 @@ class SingleCopy(ParallelEnv):
         observations = self._observations(there)
         if not timestep.ended[0]:
             self._skip_empty_steps()
-        observations |= self._observations(self.agents)
+        known = observations.keys() if self._seen is timestep.observation else ()
+        observations |= self._observations([agent for agent in self.agents if agent not in known])
         named = list(observations)
         infos = self._infos(list(observations))
         for agent in self.agents:

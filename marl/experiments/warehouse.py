@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from marl.cli import run_preset
-from marl.processes import usable_cores
+from marl.processes import cores_for_a_preset
 
-_CORES = 4 if usable_cores() >= 4 else 2  # they collect, and then they learn
+_CORES = cores_for_a_preset()
 
 _PRESET = {
     "env": "marl/paths-v0",

@@ -82,7 +82,8 @@ def adapted_to_spaces(config: Config, opponents: Sequence[Opponent]) -> tuple[Co
     if start is not None:
         spec = spec.read_like(EnvSpec(**start["env"]))
     if spec.has_claims:
-        return _for_claims(spec, config), spec
+        config = _for_claims(spec, config)
+        return with_room(spec, config) if spec.convolved else config, spec
     if spec.convolved and config.history and not (kind := algorithm_of(config)).recurrent:
         reason = f"A history of pictures needs sequences unrolled, which {kind.__name__} does not do. See --history 0."
         if config.encoder != "auto":
