@@ -25,6 +25,7 @@ _NEEDS_TORCH = {
     "Training": "marl.training.trainer",
     "analyse": "marl.evaluation.analysis",
     "evaluate": "marl.evaluation.inspection",
+    "exploit": "marl.evaluation.exploit",
     "load_agent": "marl.deploy.agent",
     "load_policy": "marl.deploy.policy",
     "resume": "marl.training.run",

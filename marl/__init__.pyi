@@ -31,6 +31,7 @@ __all__ = [
     "VectorEnv",
     "analyse",
     "evaluate",
+    "exploit",
     "load_agent",
     "load_policy",
     "make_batched",
@@ -106,6 +107,9 @@ def train(
     teams: str | Mapping[str, Sequence[str]] = ...,
     talk_across_teams: bool = ...,
     rival_noise: float = ...,
+    ensemble: int = ...,
+    deals: bool = ...,
+    payments: float = ...,
     reward_split: str | float = ...,
     action_repeat: int = ...,
     normalise_observations: bool = ...,
@@ -258,6 +262,34 @@ def analyse(
     episodes: int | None = ...,
 ) -> dict[str, Any]:
     """Every flag of `marl analyse` is a keyword. The result also goes into the run's folder and its report."""
+
+def exploit(
+    run: str | PathLike[str],
+    *,
+    checkpoint: str | PathLike[str] | None = ...,
+    encoder: str | Callable[..., Any] | None = ...,
+    protocol: str | Callable[..., Any] | None = ...,
+    proposer: str | Callable[..., Any] | None = ...,
+    reviser: str | Callable[..., Any] | None = ...,
+    mechanism: str | Callable[..., Any] | None = ...,
+    rounds: int | None = ...,
+    topology: str | Mapping[str, Any] | Callable[..., Any] | None = ...,
+    drop_rate: float | None = ...,
+    range: float | None = ...,
+    bits: int | None = ...,
+    channel_noise: float | None = ...,
+    delay: int | None = ...,
+    talk_cost: float | None = ...,
+    env: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = ...,
+    env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] = ...,
+    seed: int = ...,
+    deterministic: bool | None = ...,
+    opponent: str | Sequence[str] | Mapping[str, Any] = ...,
+    side: str | PathLike[str] | Sequence[str | PathLike[str]] = ...,
+    steps: int | None = ...,
+    episodes: int | None = ...,
+) -> dict[str, Any]:
+    """Every flag of `marl exploit` is a keyword, and the result is what `--json` prints."""
 
 def tournament(
     runs: str | PathLike[str] | Sequence[str | PathLike[str]],

@@ -11,6 +11,7 @@ import marl
 from marl.config.commands import (
     AnalyseOptions,
     EvalOptions,
+    ExploitOptions,
     ExportOptions,
     SweepOptions,
     TournamentOptions,
@@ -95,6 +96,15 @@ def _analyse(run: str, as_json: bool = False, **options: Any) -> None:
         print(json.dumps(result, indent=1) if as_json else in_columns(rows.items()), file=out)
 
 
+def _exploit(run: str, as_json: bool = False, **options: Any) -> None:
+    from marl.evaluation.exploit import in_words
+    from marl.training.console import in_columns
+
+    with reserved_stdout() as out:
+        result = marl.exploit(run, **options)
+        print(json.dumps(result, indent=1) if as_json else in_columns(in_words(result).items()), file=out)
+
+
 def _tournament(runs: list[str], as_json: bool = False, **options: Any) -> None:
     from marl.viz.cross_play import in_words
 
@@ -168,6 +178,10 @@ def _parser() -> Parser:
     analyse = command("analyse", _analyse, "find what a team says, and whether it is listened to")
     analyse.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     add_section(analyse, AnalyseOptions)
+
+    exploit = command("exploit", _exploit, "find what each side would gain by a best response to the rest")
+    exploit.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    add_section(exploit, ExploitOptions)
 
     tournament = command("tournament", _tournament, "play every run's teams against every other's", takes_run=False)
     tournament.add_argument("runs", metavar="RUN[:NAME]", nargs="+", help="one run with no NAME plays its own past")

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     INSPECTION = 8
     SELF_PLAY = 9
     GLOBALS = 10
+    EXPLOITING = 11
 
 
 def derive_seed(*keys: int) -> int:

@@ -53,7 +53,7 @@ def restored(part: Any, state: Any) -> Any:
         part.bit_generator.state = state
     elif isinstance(part, Batch):
         for name, each in vars(part).items():
-            restored(each, state[name])
+            restored(each, None if each is None else state[name])
     elif isinstance(part, np.ndarray) or hasattr(part, "copy_"):
         if state is not None and state.shape != part.shape:
             raise ValueError(f"an array has the shape {tuple(state.shape)}, not {tuple(part.shape)}")

@@ -91,7 +91,9 @@ class OffPolicy(Algorithm):
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
         sizes = self.settings.replay_size, count_copies(config), config.history, self.settings.n_step
-        self.replay = Replay(actor.spec, *sizes, actor.device, config.steps, actor.names_of_rewards())
+        self.replay = Replay(
+            actor.spec, *sizes, actor.device, config.steps, actor.names_of_rewards(), actor.network.members
+        )
         self._choice_entropy = torch.zeros((), device=actor.device)
 
     @abstractmethod

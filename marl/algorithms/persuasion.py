@@ -24,11 +24,12 @@ def by_surrogate(actor: Actor, batch: "PPOBatch", clip: Tensor) -> list[Tensor]:
     features = batch.features
     commit = actor.network(features, batch.state, batch.noise, persuading=True)[0].commit
     log_ratios = actor.head.log_prob(commit, features.masks, batch.samples) - batch.log_probs
-    ratios = log_ratios.where(features.acts, 0).exp()
+    acts = features.acts if batch.dealings is None else features.acts & ~batch.dealings.is_bound
+    ratios = log_ratios.where(acts, 0).exp()
     losses = []
     for members in _members(actor):
         advantage = batch.advantages.where(features.alive & members & actor.learning, 0).sum(1, keepdim=True)
-        losses.append(clipped_surrogate(ratios, advantage * ~members, features.acts, clip))
+        losses.append(clipped_surrogate(ratios, advantage * ~members, acts, clip))
     return losses
 
 

@@ -19,6 +19,7 @@ from marl.algorithms import persuasion
 from marl.algorithms.advantages import advantages_of, values_along, with_contenders
 from marl.algorithms.base import OnPolicy
 from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
+from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss, measure_stakes
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.updater import Losses, Metrics
@@ -54,6 +55,7 @@ class PPOBatch(Batch):
     credits: dict[str, Credit]  # the same for each named choice
     state: State  # the actor's, before each row; in a minibatch, before each sequence
     critic_state: State  # likewise
+    dealings: Dealings | None = None
 
 
 class PPO(OnPolicy):
@@ -95,7 +97,7 @@ class PPO(OnPolicy):
         self._patience = 0  # how many more rollouts may end an episode before the policy waits for a reward
         self._has_warned = False
         # These follow schedules. As tensors, they can change under a capture.
-        self._clip, self._entropy_weight = torch.zeros(2, device=actor.device)
+        self._clip, self._entropy_weight, self._spent = torch.zeros(3, device=actor.device)
 
     def learn(self, trajectory: Trajectory, next_inputs: ActorInput) -> Iterator[Metrics]:
         """Estimate the advantages once, and then take several passes over the rollout in minibatches."""
@@ -126,6 +128,8 @@ class PPO(OnPolicy):
         head = self.actor.head
         masks = batch.features.masks
         acts = batch.features.acts & self.actor.learning
+        if batch.dealings is not None:  # an agent that was bound did not play its own sample
+            acts = acts & ~batch.dealings.is_bound
         output, _ = self.actor.network(batch.features, batch.state, batch.noise)
 
         log_ratios = (head.log_prob(output.commit, masks, batch.samples) - batch.log_probs).where(acts, 0)
@@ -137,6 +141,9 @@ class PPO(OnPolicy):
         for name, choice in output.choices.items():  # such as whether to send an offer
             credit = batch.credits[name]
             loss = loss + clipped_choice_loss(choice, credit, self.actor.learning, self._clip, self._entropy_weight)
+        if batch.dealings is not None:
+            loss = loss + judging_loss(self.actor, output.known, batch.features, batch.dealings)
+            loss = loss + chairing_loss(self.actor, output.known, batch.features, batch.dealings, self._spent)
         return loss, {"entropy": entropy, **_ratio_metrics(log_ratios.detach(), acts, self._clip)}
 
     def _losses(self, batch: PPOBatch) -> Losses:
@@ -181,9 +188,9 @@ class PPO(OnPolicy):
         for team in self.actor.groups.teams.values():
             reward_unit[:, team] /= deviation(advantages[:, team], alive[:, team])
             advantages[:, team] = standardised(advantages[:, team], alive[:, team])
-        return PPOBatch(
+        batch = PPOBatch(
             features=features,
-            noise=trajectory.noise,
+            noise=replace(trajectory.noise, lots=None),
             samples=trajectory.samples,
             log_probs=self.actor.head.log_prob(trajectory.commits, features.masks, trajectory.samples),
             advantages=advantages,
@@ -192,6 +199,7 @@ class PPO(OnPolicy):
             state=trajectory.state,
             critic_state=critic_state,
         )
+        return self._with_dealings(batch, trajectory, advantages / reward_unit) if self.config.deals else batch
 
     @classmethod
     def torch_threads(cls, config: Config) -> int:
@@ -200,11 +208,22 @@ class PPO(OnPolicy):
     def follow(self, progress: float) -> None:
         super().follow(progress)
         settings = self.settings
+        self._spent.fill_(progress)
         self._clip.fill_(scheduled(settings.clip, settings.clip_schedule, progress))
         self._entropy_weight.fill_(scheduled(settings.entropy, settings.entropy_schedule, progress))
 
     def why_not_learned(self) -> str:
         return "The budget ran out before the first reward" if self.counts["updates"] else super().why_not_learned()
+
+    def _with_dealings(self, batch: PPOBatch, trajectory: Trajectory, in_reward_units: Tensor) -> PPOBatch:
+        """An action that was taken alone is compared with others that were, and not with deals."""
+        measure_stakes(self.actor, in_reward_units)
+        dealings = dealings_of(self.actor, trajectory, in_reward_units, self.rng)
+        alone = batch.features.alive & ~dealings.is_bound
+        advantages = batch.advantages.clone()
+        for team in self.actor.groups.teams.values():
+            advantages[:, team] = standardised(advantages[:, team], alone[:, team])
+        return replace(batch, advantages=advantages, dealings=dealings)
 
     def _values(
         self, trajectory: Trajectory, features: Features, next_inputs: ActorInput
@@ -255,6 +274,8 @@ class PPO(OnPolicy):
         """Make this rollout's change again, and undo the last one's. Each rival then meets where the other is going."""
         weights = self.policy_optimiser.weights.get()
         change = weights - weights_before
+        if self.config.deals:  # the dealer's weights, which come last, are estimates that must not overshoot
+            change[-sum(map(Tensor.numel, self.actor.network.dealer.parameters())) :] = 0
         weights.add_(change - self.last_change, alpha=self.settings.optimism)
         self.last_change = change
 

@@ -85,8 +85,8 @@ class PlayOptions(LoadOptions):
         "keyword arguments as JSON, over the run's own")
     seed: int = option(0, count(0), "chooses the episodes")
     deterministic: bool | None = _how_to_play()
-    opponent: Mapping[str, Code] = option({}, OPPONENTS,
-        "TEAM=WHO: random, a run folder or file.py:function plays that team; repeatable")
+    opponent: Mapping[str, Code | list[Code]] = option({}, OPPONENTS,
+        "TEAM=WHO: random, a run folder or file.py:name plays that team; repeat it for a pool")
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,15 @@ class AnalyseOptions(PlayOptions):
     """Analysing"""
 
     episodes: int | None = option(None, NONE | count(2), "for each condition; none is 20, or 500 of a built-in game")
+
+
+@dataclass(frozen=True)
+class ExploitOptions(PlayOptions):
+    """Exploiting"""
+
+    side: tuple[str, ...] = option((), several(TEXT), "only this team or, in a run of one team, this agent; repeatable")
+    steps: int | None = option(None, NONE | count(1), "of each best response; none is about a seventh of the run's")
+    episodes: int | None = option(None, NONE | count(2), "that measure a gain; none is up to 10,000, and fewer if long")
 
 
 @dataclass(frozen=True)

@@ -126,8 +126,11 @@ def _opponents(value: Any) -> dict[str, Any]:
     else:
         texts = value if isinstance(value, list | tuple) else [value]
         pairs = [_require(isinstance(text, str), text).split("=", 1) for text in texts]
-    table = {_text(team): who if callable(who) else _text(who) for team, who in pairs}
-    return _require(len(table) == len(pairs), table)
+    table: dict[str, list] = {}
+    for team, given in pairs:
+        several = _require(given, given) if isinstance(given, list | tuple) else [given]
+        table.setdefault(_text(team), []).extend(who if callable(who) else _text(who) for who in several)
+    return {team: own if len(own) > 1 else own[0] for team, own in table.items()}
 
 
 def _text(value: Any) -> str:
@@ -152,7 +155,7 @@ TABLE = Kind("a JSON object such as '{\"key\": 1}'", _table, "Mapping[str, Any]"
 DATA = Kind(TABLE.expects, _data, TABLE.hint)
 WEIGHTS = Kind("a JSON object of indices and weights, such as '{\"2\": 0.5}'", _weights, "Mapping[Any, float]")
 TEAMS = Kind('a JSON object such as \'{"red": ["a", "b"], "blue": ["c"]}\'', _teams, "Mapping[str, Sequence[str]]")
-OPPONENTS = Kind("TEAM=WHO, once for a team", _opponents, "str | Sequence[str] | Mapping[str, Any]")
+OPPONENTS = Kind("TEAM=WHO", _opponents, "str | Sequence[str] | Mapping[str, Any]")
 STAGES = Kind(
     'a JSON list of stages, such as \'[{"score": 50, "env_kwargs": {"size": 9}}]\'',
     _stages,

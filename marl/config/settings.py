@@ -71,8 +71,8 @@ class RunConfig:
     threads: int = option(1, count(1, 1024), "threads for the learner; PPO splits each minibatch among them")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
     init_from: str | None = option(None, NONE | TEXT, "start from the weights of RUN, or of RUN:CHECKPOINT")
-    opponent: Mapping[str, Code] = option({}, OPPONENTS,
-        "TEAM=WHO: that team does not learn. WHO is random, a run folder, or file.py:function; repeatable")
+    opponent: Mapping[str, Code | list[Code]] = option({}, OPPONENTS,
+        "TEAM=WHO: that team does not learn. WHO is random, a run folder, or file.py:name; repeat it for a pool")
     self_play: bool = option(False, SWITCH, "each team also meets its rivals' earlier weights")
     quiet: bool = option(False, SWITCH, "print only notices and errors")
 
@@ -139,6 +139,10 @@ class PolicyConfig:
         "one, unless the game is zero-sum; each agent for itself; by-name, up to the last underscore; or JSON")
     talk_across_teams: bool = option(False, SWITCH, "offers reach rivals; a team still learns only for its own reward")
     rival_noise: float = option(0.2, NOT_NEGATIVE, "deviation of the further noise on each value heard from a rival")
+    ensemble: int = option(1, count(1, 32), "policies for each team, of which each episode draws one")
+    deals: bool = option(False, SWITCH,
+        "on each decision a chair proposes everyone's action, and that binds if all accept; else each acts alone")
+    payments: float = option(0.0, NOT_NEGATIVE, "a deal also names a payment for each party, of up to this much")
     reward_split: str | float = option("own", one_of("own", "mean") | FRACTION,
         "an agent's share: own, its team's mean, or a mix from 0 (own) to 1 (mean)")
     action_repeat: int = option(1, count(1), "environment steps for which an action is held")
@@ -170,6 +174,11 @@ class PolicyConfig:
     @property
     def hears_rivals(self) -> bool:
         return bool(self.talk_across_teams and self.rounds)
+
+    @property
+    def reaches_rivals(self) -> bool:
+        """With offers or with deals."""
+        return self.hears_rivals or self.deals
 
     @property
     def chooses_to_send(self) -> bool:
@@ -248,6 +257,11 @@ class Config(LearnerConfig, PolicyConfig, WatchConfig, RunConfig):
     @property
     def environments(self) -> list[Environment]:
         return paired(self.env, self.env_kwargs)
+
+
+def each_opponent(named: Mapping[str, Code | list[Code]]) -> list[tuple[str, Code]]:
+    """With its team. A team may have one, or a list."""
+    return [(team, who) for team, own in named.items() for who in (own if isinstance(own, list) else [own])]
 
 
 def paired(envs: tuple[Code, ...], kwargs: tuple[Mapping[str, Any], ...]) -> list[Environment]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from marl.config.layers import build_options
 from marl.config.settings import Code
 from marl.deploy.claimant import Claimant
 from marl.deploy.negotiator import Negotiator
+from marl.deploy.party import Party
 from marl.deploy.policy import Resize, observed, other_options
 from marl.deploy.wire import BYTES
 from marl.envs.actions import to_native
@@ -58,7 +59,8 @@ class Agent:
 
     def _negotiator_of(self, team: Actor) -> Claimant | Negotiator:
         playing = Playing(team.alone(self._seat), self._rng, sampled=True, seed=self._seed)
-        return (Claimant if team.spec.has_claims else Negotiator)(team, self._seat, playing)
+        kind = Claimant if team.spec.has_claims else Party if team.config.deals else Negotiator
+        return kind(team, self._seat, playing)
 
     def _act_by(self, negotiator: Claimant | Negotiator) -> None:
         self._negotiator = negotiator
@@ -79,6 +81,7 @@ class Agent:
         """Before each episode, and whenever a new agent takes this name."""
         self._carry = self._negotiator.lone.step.start(1)
         self._turn: int | None = None  # revisions made, while a decision is open
+        self.deal: dict[str, Any] | None = None  # that its last `commit` was a party to
 
     @torch.inference_mode()
     def propose(
@@ -89,10 +92,12 @@ class Agent:
         *,
         early: bool | None = None,
         waiting: bool = False,
+        agents: Iterable[Any] | None = None,
     ) -> bytes:
         """The first offer. `reward` came with this observation.
 
         `early` ends an action repeat, as its team would. An agent that is `waiting` for its turn only talks.
+        Under deals, `agents` are those that it can put terms to, if some have left or are out of reach.
         """
         if self._turn is not None:
             raise UsageError("propose() was called twice with no commit() between. To start over, call reset().")
@@ -112,6 +117,10 @@ class Agent:
             early = self._spec.has_turns
         elapsed = self._actor.config.action_repeat if early else 1
         self._percept = Percept(seen, self._paid(reward), np.zeros((1, 1), bool), elapsed)
+        if isinstance(self._negotiator, Party):
+            self._negotiator.present = (
+                self.agents if agents is None else [self.agents[self._spec.index(each)] for each in agents]
+            )
         offer = self._negotiator.open(self._carry, self._percept, self.deterministic)
         self._turn = 0
         return offer
@@ -142,6 +151,7 @@ class Agent:
             raise RunError(f"{self.name} proposed a NaN or an infinity.")
         self._carry = carry
         self._turn = None
+        self.deal = self._negotiator.deal if isinstance(self._negotiator, Party) else None
         if self._percept.seen.waiting[0, 0]:
             return None
         flat = self._spec.layout.to_flat(carry.actions.numpy().repeat(len(self.agents), 1))[0, self._seat]

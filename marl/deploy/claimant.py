@@ -57,7 +57,7 @@ class LoneContest(LoneStep):
 
     def bid(self, opening: Opening, said: Said, draws: Any) -> tuple[Bidding, Stance]:
         assert opening.options is not None
-        decision, intent = self._decided(opening, said, draws)
+        decision, intent = self.decided(opening, said, draws)
         bids = self.exchange.protocol.bids(said.proposal)
         plan = Plan.of(opening.options, decision.commits, intent.actions, bids, self.exchange.seats)
         return Bidding(decision, intent, plan), settling.opening(plan)

@@ -64,7 +64,7 @@ class LoneStep(nn.Module):
         self.step = Step(playing.actor, playing.act_on, seed=playing.seed)
         self._network = playing.actor.network
         self.exchange = self._network.exchange
-        self._noise = self._network.no_noise(torch.ones(1, 1, dtype=torch.bool))
+        self._noise = self._network.no_noise(torch.ones(1, 1, dtype=torch.bool), playing.seed or 0)
         self.rates = self._noise.rates.split(1, -1)  # of each round
 
     def finish(self, carry: Carry, percept: Percept, opening: Opening, decision: Decision, intent: Intent) -> Carry:
@@ -72,14 +72,14 @@ class LoneStep(nn.Module):
 
     def _opened(self, carry: Carry, percept: Percept) -> tuple[Opening, Tensor]:
         """Also returns all that the agent knows, for its protocol."""
-        inputs = self.step.inputs(carry, percept)
+        inputs = self.step.with_member(self.step.inputs(carry, percept), self._noise)
         features = self.step.actor.preprocessor(inputs)
         embeddings, state = self._network.encoder(features, carry.state)
         private = self.step.with_private_input(self._noise, carry, inputs).private
         opening = Opening(inputs, embeddings, state, self.step.holds(carry, percept), features.options)
-        return opening, self._network.with_private_input(embeddings, private)
+        return opening, self._network.for_the_protocol(embeddings, features, private)
 
-    def _decided(self, opening: Opening, said: Said, draws: Any) -> tuple[Decision, Intent]:
+    def decided(self, opening: Opening, said: Said, draws: Any) -> tuple[Decision, Intent]:
         commits = self.exchange.protocol.commit(said.proposal)
         choices = self._network.choose(opening.embeddings, commits, opening.inputs, self._noise)
         decision = Decision(commits, choices, opening.state, self._noise.rates, None, None)
@@ -97,7 +97,7 @@ class LoneExchange(LoneStep):
 
     def commit(self, carry: Carry, percept: Percept, opening: Opening, said: Said, draws: Any) -> tuple[Carry, Tensor]:
         """Also returns the unsquashed action."""
-        decision, intent = self._decided(opening, said, draws)
+        decision, intent = self.decided(opening, said, draws)
         return self.finish(carry, percept, opening, decision, intent), decision.commits
 
     def _spoken(self, proposal: Proposal, masks: Tensor, has_listeners: bool) -> Said:

@@ -7,6 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from marl.policy.actor import Actor
 from marl.policy.distributions import Draws
 from marl.policy.negotiation.claims import settling
 from marl.policy.negotiation.claims.resources import numbered
+from marl.policy.negotiation.deals.terms import Lots
 from marl.policy.step import Carry, Percept, Step, StepNoise
 from marl.rollout.exploration import Playing
 from marl.runs.actors import actor_loader
@@ -88,7 +90,11 @@ class _TeamGraph(nn.Module):
         return self._in_units(carry.actions[0]), torch.cat([flags, *kept], -1), *talk
 
     def _stepped(self, carry: Carry, percept: Percept, inputs: dict[str, Tensor]) -> tuple[Carry, tuple[Tensor, ...]]:
-        return self._step(carry, percept, StepNoise(self._noise, self._playing.draw(1)))[0], ()
+        noise = self._noise
+        if self.actor.config.deals and self.actor.config.drop_rate < 1:
+            tickets = self._playing.rng.random(percept.rewards.shape)
+            noise = replace(noise, lots=Lots(tickets, torch.ones_like(percept.departed)))
+        return self._step(carry, percept, StepNoise(noise, self._playing.draw(1)))[0], ()
 
     def _every_input(self) -> dict[str, Tensor]:
         spec = self.actor.spec
@@ -235,7 +241,7 @@ class _ClaimantGraph(_AgentGraph):
 
 
 def _arrays_of(carry: Carry) -> list[Tensor]:
-    return [part for part in leaves_of(carry) if part.numel()]
+    return [part for part in leaves_of(carry) if part is not None and part.numel()]
 
 
 def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
@@ -259,6 +265,10 @@ def serialised(actor: Actor, agent: str | None = None) -> bytes:
     """The ONNX model of the whole team, or of one agent."""
     facts = {"format_version": FORMAT_VERSION, "agents": actor.spec.agents, "deterministic": actor.deterministic}
     if agent is not None:
+        if actor.config.deals:
+            raise UsageError(
+                "One agent's graph has no rounds for deals. Export the whole team, or use marl.load_agent."
+            )
         seat = seat_of(actor, agent)
         facts |= {"agent": agent, "slots": slots_of(actor, seat)}
         actor = actor.alone(seat)

@@ -23,6 +23,7 @@ class Wire:
         self.width = exchange.width
         weights = b"".join(each.detach().numpy().tobytes() for each in actor.network.parameters())
         self._policy = zlib.crc32(weights, self._bits) & 0xFFFF
+        self._checksum = _checksum_of(self._policy)
         self._places = np.arange(self._bits)
         self.size = -(-self.width * self._bits // 8)  # of the encoded values
 
@@ -48,24 +49,27 @@ class Wire:
         return bits @ (1 << self._places)
 
     def pack(self, body: bytes) -> bytes:
-        return _HEADER.pack(self._policy, _checksum(self._policy, body)) + body
+        return _HEADER.pack(self._policy, binascii.crc_hqx(body, self._checksum)) + body
 
     def body_of(self, offer: object, sender: str, size: int | None = None) -> bytes:
         """It must have that `size`, or else that of the encoded values."""
         if not isinstance(offer, BYTES):
             raise UsageError(f"The offer from {sender} must be bytes, not a {type(offer).__name__}.")
         data = bytes(offer)
-        policy, check = _HEADER.unpack_from(data) if len(data) >= _HEADER.size else (0, None)
         body = data[_HEADER.size :]
-        intact = check == _checksum(policy, body)
-        if intact and policy != self._policy:
-            raise UsageError(f"The offer from {sender} is from another policy, checkpoint or number of bits.")
-        expected = _HEADER.size + (self.size if size is None else size)
-        if not intact or len(data) != expected:
-            wrong = "its checksum is wrong" if len(data) == expected else f"it has {len(data)} bytes, not {expected}"
-            raise UsageError(f"The offer from {sender} is damaged: {wrong}.")
+        size = self.size if size is None else size
+        if len(body) != size or self.pack(body) != data:
+            raise UsageError(f"The offer from {sender} {self._fault_in(data, _HEADER.size + size)}.")
         return body
 
+    def _fault_in(self, data: bytes, expected: int) -> str:
+        policy, check = _HEADER.unpack_from(data) if len(data) >= _HEADER.size else (0, None)
+        if policy != self._policy and check == binascii.crc_hqx(data[_HEADER.size :], _checksum_of(policy)):
+            return "is from another policy, checkpoint or number of bits"
+        wrong = "its checksum is wrong" if len(data) == expected else f"it has {len(data)} bytes, not {expected}"
+        return f"is damaged: {wrong}"
 
-def _checksum(policy: int, body: bytes) -> int:
-    return binascii.crc_hqx(policy.to_bytes(2, "little") + body, 0xFFFF)  # from 0, a dead radio's zeros would pass
+
+def _checksum_of(policy: int) -> int:
+    """That of the body goes on from this."""
+    return binascii.crc_hqx(policy.to_bytes(2, "little"), 0xFFFF)  # from 0, a dead radio's zeros would pass

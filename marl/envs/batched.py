@@ -164,6 +164,18 @@ class BatchedEnv(ABC):
         """For walkers only."""
         return None
 
+    def bargain(self, copy: int) -> dict[str, Any] | None:
+        """For bargaining only: the frontier, each side's offers and the result, as utilities."""
+        return None
+
+    def takes_on(self, opponent: Any) -> bool:
+        """Whether it plays such an opponent itself, since that can do more than any action says."""
+        return False
+
+    def hand_over(self, copy: int, seat: int, opponent: Any, rng: np.random.Generator) -> None:
+        """For the episode that has just begun, in which that seat's actions are then ignored."""
+        raise NotImplementedError
+
     def close(self) -> None:  # noqa: B027
         """Release whatever the environment holds."""
 

@@ -1,6 +1,8 @@
 """The table of the marl/... environments. It names their code without importing it, so an agent needs none."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 
 class Builtin(NamedTuple):
@@ -10,15 +12,38 @@ class Builtin(NamedTuple):
     factory: str
     about: str
     stock: str | None = None  # the environment that a simulator stands in for, and is scored on
+    defaults: Mapping[str, Any] = MappingProxyType({})  # of a run on it
 
 
 def _game(factory: str, about: str) -> Builtin:
     return Builtin("game", f"marl.tasks.{factory}", about)
 
 
+def _between_rivals(factory: str, about: str, **defaults: Any) -> Builtin:
+    return _game(factory, about)._replace(
+        defaults={"algo": "mappo", "teams": "each", "copies": 250, "steps": 50_000} | defaults
+    )
+
+
+def _bargaining(name: str, about: str) -> Builtin:
+    defaults = {
+        "algo": "ppo",
+        "teams": "each",
+        "steps": 500_000,
+        "copies": 128,
+        "rollout_steps": 4000,
+        "fragments": True,
+    }
+    defaults |= {"history": 0, "discount": 1.0, "gae_lambda": 0.95, "epochs": 2, "optimiser": "soap", "policy_lr": 3e-3}
+    defaults |= {"entropy": 0.03, "entropy_schedule": "linear", "optimism": 0.0, "eval_episodes": 500}
+    return Builtin("task", f"marl.tasks.bargaining.env:{name}", about, defaults=defaults)
+
+
 def _simulated(name: str, stock: str) -> Builtin:
     return Builtin("simulator", f"marl.tasks.walker.envs:{name}", f"{stock}, on the fast simulator", stock)
 
+
+_OVER_TIME = {"steps": 400_000, "copies": 100, "rollout_steps": 2000, "fragments": True, "history": 0}
 
 BUILTINS = {
     "marl/bargain-v0": _game("games.rivals:Bargain", "two take turns to offer a split of a shrinking pie"),
@@ -35,6 +60,23 @@ BUILTINS = {
         "games.rivals:CheapTalk", "a speaker who knows the truth wants the listener to overshoot it"
     ),
     "marl/trade-v0": _game("games.rivals:Trade", "a seller with a private cost meets a buyer with a private value"),
+    "marl/dilemma-v0": _between_rivals("games.dilemmas:Dilemma", "the prisoner's dilemma"),
+    "marl/stag-hunt-v0": _between_rivals("games.dilemmas:StagHunt", "a stag is worth more than a hare, but takes two"),
+    "marl/public-goods-v0": _between_rivals(
+        "games.dilemmas:PublicGoods", "all gain from a pot that costs each to fill"
+    ),
+    "marl/pollution-v0": _between_rivals("games.dilemmas:Pollution", "a factory's smoke costs its neighbour dearly"),
+    "marl/pennies-v0": _between_rivals(
+        "games.dilemmas:Pennies", "matching pennies, in which one's gain is the other's loss"
+    ),
+    "marl/coins-v0": _between_rivals(
+        "games.coins:Coins", "two chase coins, and each loses when the other takes its own", **_OVER_TIME
+    ),
+    "marl/commons-v0": _between_rivals(
+        "games.commons:Commons", "boats share a stock of fish that can be exhausted", **_OVER_TIME
+    ),
+    "marl/issues-v0": _bargaining("Issues", "two take turns to offer, over issues whose worth each keeps to itself"),
+    "marl/deal-or-no-deal-v0": _bargaining("DealOrNoDeal", "two divide books, hats and balls, by alternating offers"),
     "marl/hunt-v0": _game("hunt:Hunt", "the hunter that finds the prey must tell the others where"),
     "marl/junction-v0": _game("junction:Junction", "cars that cannot see each other share a crossroads"),
     "marl/assignment-v0": _game("games.assignment:Assignment", "agents with private values claim one job each"),

@@ -18,6 +18,7 @@ from marl.config.layers import build_options
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build, is_batched
 from marl.errors import UsageError
+from marl.evaluation.deals import who_dealt
 from marl.evaluation.inspection import Stage
 from marl.nn import Actor
 from marl.policy.negotiation.claims.outcomes import contests_in
@@ -30,6 +31,7 @@ from marl.runs.opponents import scored_seats
 from marl.runs.statistics import mean_interval
 from marl.seeds import Purpose, derive_seed, seeded_globals
 from marl.training.environments import labels, side_copies
+from marl.training.episode_metrics import gains_over
 from marl.training.evaluation import default_episodes
 from marl.training.hardware import using_threads
 from marl.viz.camera import Filming
@@ -69,7 +71,8 @@ class _Analysis:
         self._stage = stage
         self._plan = stage.plan(episodes, Filming())
         (self._actor,) = stage.actors()
-        if not (self._actor.config.rounds or self._actor.spec.has_claims or self._actor.config.memory == "attention"):
+        config = self._actor.config
+        if not (config.rounds or config.deals or self._actor.spec.has_claims or config.memory == "attention"):
             raise UsageError("With --rounds 0 a team sends no offers, so there is nothing to analyse.")
         self._rng = np.random.default_rng(derive_seed(Purpose.INSPECTION, stage.options.seed, 1))
         self._intact = self._play(self._actor)
@@ -99,7 +102,17 @@ class _Analysis:
         }
         attention = {"attention": self._attention()} if config.memory == "attention" else {}
         contests = {"contests": self._contests()} if self._actor.spec.has_claims else {}
-        return facts | (self._talk() if config.rounds else {}) | attention | contests
+        deals = {"deals": self._deals()} if config.deals else {}
+        return facts | (self._talk() if config.rounds else {}) | attention | contests | deals
+
+    def _deals(self) -> dict[str, Any]:
+        assert self._steps.deal is not None
+        played, alone = (
+            self._plan.play(each, self._stage.environments[0]) for each in (self._actor, self._actor.without_deals())
+        )
+        return who_dealt(self._actor.spec, self._steps.deal.numpy(), self._speakers) | {
+            "over_acting_alone": gains_over(played, alone, self._actor)
+        }
 
     def _contests(self) -> dict[str, Any]:
         """An agent yields when another ends up with a resource of what it had proposed."""

@@ -102,7 +102,7 @@ def evaluate(run: str | os.PathLike, **options: Any) -> dict[str, Any]:
     with using_threads(1), torch.random.fork_rng(devices=[]):
         stage = Stage.of(existing(run), chosen)
         plan = stage.plan(chosen.episodes or max(100, default_episodes(stage.environments)), Filming())
-        evaluation = evaluation_of(actors := stage.actors(), stage.environments, plan, {})
+        evaluation = evaluation_of(actors := stage.actors(), stage.environments, replace(plan, is_thorough=True), {})
     return {
         **(evaluation.reports[0] if len(evaluation.reports) == 1 else {}),
         "mean_return": evaluation.mean_return,
@@ -128,7 +128,7 @@ def watch(run: str | os.PathLike, **options: Any) -> Iterator[Path]:
         plan = stage.plan(chosen.episodes, Filming(1, strip=chosen.gif_strip, traces=True))
         for env, (label, environment) in enumerate(zip(labels(stage.environments), stage.environments, strict=True)):
             scored = scored_seats(actors[env], stage.opponents)
-            for number, played in enumerate(plan.in_batches(actors[env], environment, at_once=1)):
+            for number, played in enumerate(replace(plan, at_once=1).in_batches(actors[env], environment)):
                 clip = played.episodes.clips[0].drawn()
                 score = float(played.episodes.mean_returns_of(scored)[0])
                 name = name_gif(f"seed_{chosen.seed}_" + f"env{env}_" * (env > 0), number, stage.saved["step"], score)

@@ -19,9 +19,8 @@ from marl.config.settings import PolicyConfig
 from marl.envs.batched import BatchOptions
 from marl.errors import UsageError, say
 from marl.evaluation.inspection import Stage
-from marl.policy.actor import Actor
 from marl.policy.groups import teams_of
-from marl.policy.transplant import transplant
+from marl.policy.transplant import unshared
 from marl.rollout.rollout import Episodes
 from marl.runs import checkpoints
 from marl.runs.actors import load_saved
@@ -149,10 +148,10 @@ class _Tournament:
         host, guest = (dataclasses.replace(self._players[who], team="its side", seats=seats) for seats, who in sides)
         actor = host.actor_beside(self._home)
         theirs = guest.actor_beside(self._home)
-        talks = [each.config.hears_rivals or (self._cooperative and each.config.rounds) for each in (actor, theirs)]
+        talks = [each.config.reaches_rivals or (self._cooperative and each.config.rounds) for each in (actor, theirs)]
         if all(talks) or self._cooperative:  # teammates also share their rewards, and when to decide again
             try:
-                seat_opponents(joined := _unshared(actor), [heard := dataclasses.replace(guest, is_heard=True)])
+                seat_opponents(joined := unshared(actor), [heard := dataclasses.replace(guest, is_heard=True)])
                 actor = joined
                 guest = heard
             except UsageError as error:
@@ -173,13 +172,6 @@ def _require_modules_of(first: Mapping[str, Any], player: Opponent) -> None:
                 f"{player.who} trained with its own {role}, {name}. A tournament imports only the modules of its "
                 "first run, so if you trust that code, name that run first."
             )
-
-
-def _unshared(actor: Actor) -> Actor:
-    """The same policy, with room for other weights in any seat."""
-    copy = Actor(actor.spec, dataclasses.replace(actor.config, share_parameters=False)).eval()
-    transplant(copy, actor, {seat: seat for seat in range(len(actor.spec.agents))})
-    return copy
 
 
 def _wins(returns: list[list[np.ndarray | None]]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,20 @@ from marl.policy.mechanisms import Choice, Chooser
 from marl.policy.memory import NeighbourAttention, State
 from marl.policy.negotiation.channel import DelayLine
 from marl.policy.negotiation.claims.contest import Contest
+from marl.policy.negotiation.deals.chair import Chair
+from marl.policy.negotiation.deals.dealer import Dealer
 from marl.policy.negotiation.exchange import Exchange
 from marl.policy.negotiation.rounds import ActorOutput, Noise, zeros_for
 from marl.policy.normaliser import Normaliser, RewardScale
+
+_BY_AGENT = (Stacked, PerGroup, Preprocessor, Encoder, Normaliser, RewardScale, Contest, Dealer, Chair)
 
 
 class ActorNetwork(nn.Module):
     """All of an actor's weights. A copy of this is a target network."""
 
     exchange: Any  # an Exchange or, under claims, a Contest
+    dealer: Any  # or None
 
     def __init__(self, spec: EnvSpec, config: PolicyConfig, groups: AgentGroups, features: int) -> None:
         super().__init__()
@@ -39,7 +45,8 @@ class ActorNetwork(nn.Module):
         self.encoder = Encoder(spec, config, groups, features, shares)
         size = self.encoder.size
         self.has_private_input = bool(config.private_input)
-        known = size + self.has_private_input
+        self.members = config.ensemble * (config.ensemble > 1)
+        known = size + self.has_private_input + self.members
         layout = spec.layout
         reader = None
         if shares and (own := self.encoder.attention) is not None:
@@ -51,7 +58,9 @@ class ActorNetwork(nn.Module):
         self.chooser = None
         if config.mechanism is not None:
             self.chooser = Chooser(config.mechanism, groups, size + layout.width, config.hidden)
+        self.dealer = Dealer(groups, config, layout, size + layout.width) if config.deals else None
         self._axes = spec.position_size
+        self._team_of = groups.team_of
 
     def initial_state(self, sequences: int) -> State:
         state = self.encoder.initial_state(sequences)
@@ -62,13 +71,19 @@ class ActorNetwork(nn.Module):
     def is_random(self, deterministic: bool) -> bool:
         """If not, all noise of one size is the same."""
         has_dice = self.chooser is not None or self.has_private_input
-        return self.exchange.is_random(deterministic) or (has_dice and not deterministic)
+        draws_in_play = self.dealer is not None or self.members > 0
+        return self.exchange.is_random(deterministic) or (has_dice and not deterministic) or draws_in_play
 
     def draw_noise(self, rows: int, rng: np.random.Generator, deterministic: bool = False) -> Noise:
         """In numpy."""
         noise = self.exchange.draw_noise(rows, rng, deterministic)
         if self.chooser is not None:
             noise.choices |= self.chooser.draw_noise(rows, None if deterministic else rng)
+        if self.dealer is not None:
+            noise.lots = self.dealer.draw_lots(rows, rng, deterministic)
+        if self.members:
+            by_team = rng.integers(self.members, size=(rows, self._team_of.max() + 1))
+            noise.member = np.eye(self.members, dtype=np.float32)[by_team[:, self._team_of]]
         if self.has_private_input:
             noise.private = rng.random((*noise.rates.shape[:2], 1), np.float32)
         return noise
@@ -78,9 +93,11 @@ class ActorNetwork(nn.Module):
         own = {} if self.chooser is None else self.chooser.draw_noise(rows, rng)
         return self.exchange.draw_choices(rows, rng) | own
 
-    def no_noise(self, alive: Tensor) -> Noise:
-        """Deterministic, on a channel that loses nothing."""
+    def no_noise(self, alive: Tensor, seed: int = 0) -> Noise:
+        """Deterministic, on a channel that loses nothing. There is no deal, and `seed` picks an ensemble's member."""
         noise = self.exchange.no_noise(alive)
+        if self.members:
+            noise.member = torch.eye(self.members, device=alive.device)[seed % self.members].repeat(*alive.shape, 1)
         if self.chooser is not None:
             noise.choices |= zeros_for(self.chooser.draw_noise(1, None), alive)
         if self.has_private_input:
@@ -91,6 +108,8 @@ class ActorNetwork(nn.Module):
         """Called before updates, with the share of the budget that is spent."""
         if self.exchange.gate is not None:
             self.exchange.gate.follow(progress)
+        if self.dealer is not None:
+            self.dealer.follow(progress)
 
     def states_after(self, features: Features, state: State) -> State:
         """The second result of `forward`, with no noise, and with as little as can be of the work of the first."""
@@ -102,7 +121,7 @@ class ActorNetwork(nn.Module):
         self, features: Features, state: State, noise: Noise, persuading: bool = False
     ) -> tuple[ActorOutput, State]:
         embeddings, remembered = self.encoder(features, state)
-        known = self.with_private_input(embeddings, noise.private)
+        known = self.for_the_protocol(embeddings, features, noise.private)
         line = None
         if self.exchange.delay:
             line = DelayLine(state, features.continues & (features.alive | features.waiting))
@@ -112,12 +131,17 @@ class ActorNetwork(nn.Module):
             squash = functools.partial(self.head.squash_offer, masks=features.masks)
             output = self.exchange(known, features.alive, features.positions, noise, squash, line, persuading)
         output.choices |= self.choose(embeddings, output.commit, features, noise)
+        if self.dealer is not None:
+            output.known = self.dealer.with_identities(self.after_talking(embeddings, output.commit))
+            output.deal = None if noise.lots is None else self.dealer(output.known, features, noise.lots)
         return output, remembered if line is None else remembered | line.state
 
-    @staticmethod
-    def with_private_input(embeddings: Tensor, private: Tensor | None) -> Tensor:
-        """It is scaled to a deviation of 1, like the rest."""
-        return embeddings if private is None else torch.cat([(private - 0.5) * 12**0.5, embeddings], -1)
+    def for_the_protocol(self, embeddings: Tensor, features: Features, private: Tensor | None) -> Tensor:
+        """After an ensemble's member, and a private input that is scaled to a deviation of 1, like the rest."""
+        parts = [features.vector[..., -1 - self.members : -1]] if self.members else []
+        if private is not None:
+            parts.append((private - 0.5) * 12**0.5)
+        return torch.cat([*parts, embeddings], -1) if parts else embeddings
 
     def choose(
         self, embeddings: Tensor, commit: Tensor, seen: Features | ActorInput, noise: Noise
@@ -125,7 +149,11 @@ class ActorNetwork(nn.Module):
         """The choices that an agent makes once it has negotiated."""
         if self.chooser is None:
             return {}
-        return self.chooser(embeddings[..., : self.encoder.size], commit, seen.acts, noise.choices)
+        return self.chooser(self.after_talking(embeddings, commit), seen.acts, noise.choices)
+
+    def after_talking(self, embeddings: Tensor, commit: Tensor) -> Tensor:
+        """What an agent knows, and the action that it has negotiated."""
+        return torch.cat([embeddings[..., : self.encoder.size], commit.detach().tanh()], -1)
 
     def carry_out(
         self, choices: dict[str, Choice], actions: Tensor, masks: Tensor, acts: Tensor
@@ -138,18 +166,20 @@ class Actor(nn.Module):
     """`preprocessor` holds only statistics, which critics and target networks share. `network` holds the weights."""
 
     learning: Tensor  # [agent] bool: false for an opponent whose weights are held still
+    greedy: Tensor | None  # [agent] bool: true for one that does not explore either, if there are any
 
     def __init__(self, spec: EnvSpec, config: PolicyConfig) -> None:
         super().__init__()
         if config.topology is None:
             config = dataclasses.replace(config, topology=spec.topology)
         self.spec = spec
-        self.config = config
+        self.config = self.built_as = config
         self.seats = slice(None)  # the spec's agents that it acts for
         self.unlearned: list[str] = []  # agents that an opponent played, so that their weights mean nothing
         self.deterministic = True  # a saved policy's run may have found that it plays better by sampling
         self.groups = AgentGroups.of(spec, config)
         self.register_buffer("learning", torch.ones(len(spec.agents), dtype=torch.bool), persistent=False)
+        self.register_buffer("greedy", None, persistent=False)
         self.preprocessor = Preprocessor(spec, config, self.groups)
         self.network = ActorNetwork(spec, config, self.groups, self.preprocessor.size)
 
@@ -178,6 +208,26 @@ class Actor(nn.Module):
     def is_stateful(self) -> bool:
         """It carries a memory, pictures' embeddings or offers in flight, so learning must unroll sequences."""
         return self.config.stateful or bool(self.spec.convolved and self.config.history)
+
+    def talk_as(self, config: PolicyConfig) -> None:
+        """For a trained team, which may take other rounds than it was `built_as`, or stop choosing whether to send."""
+        exchange = self.network.exchange
+        self.config = config
+        exchange.ask_for(config.rounds)
+        exchange.delay = config.delay * bool(config.rounds)
+        exchange.gate = exchange.gate if config.chooses_to_send else None
+
+    def freeze(self, seats: Sequence[int], is_greedy: bool) -> None:
+        """While the rest explore, those agents play as they do in use.
+
+        But if offers reach them they sample, since a speaker learns from how it moves their chances.
+        """
+        is_frozen = torch.isin(torch.arange(len(self.learning)), torch.as_tensor(seats)).to(self.device)
+        if self.network.dealer is not None:
+            self.network.dealer.freeze(is_frozen)
+        are_heard = self.config.hears_rivals or (self.config.rounds and len(self.groups.teams) == 1)
+        if is_greedy and not are_heard:
+            self.greedy = is_frozen if self.greedy is None else self.greedy | is_frozen
 
     def initial_state(self, sequences: int) -> State:
         return self.network.initial_state(sequences)
@@ -238,8 +288,15 @@ class Actor(nn.Module):
         actor.config = dataclasses.replace(self.config, reward_split="own")  # it is told its share
         actor.network.exchange.delay = 0  # that is the radio's
         for module in list(actor.modules()):
-            if isinstance(module, Stacked | PerGroup | Preprocessor | Encoder | Normaliser | RewardScale | Contest):
+            if isinstance(module, _BY_AGENT):
                 module.keep_only(agent, int(self.groups.group_of[agent]))
+        return actor
+
+    def without_deals(self) -> "Actor":
+        """A copy whose agents all act alone."""
+        actor = copy.deepcopy(self)
+        actor.config = dataclasses.replace(self.config, deals=False, payments=0.0)
+        actor.network.dealer = None
         return actor
 
     def weights(self) -> dict[str, np.ndarray]:

@@ -190,7 +190,7 @@ class ActionHead(Stacked):
 
     def _highest(self, scores: Tensor, masks: Tensor) -> Tensor:
         """One-hot, or all zeros for a head that is only padding."""
-        return self.layout.within_heads(_one_hot_of_highest, scores) * masks
+        return self.layout.within_heads(one_hot_of_highest, scores) * masks
 
     def _beta(self, commit: Tensor) -> Beta:
         return Beta(*self._beta_shapes(self._centre(commit)), validate_args=False)
@@ -235,5 +235,5 @@ def gamma_draws(shapes: Tensor, normal: Tensor, uniform: Tensor) -> Tensor:
     return middle * cubes.where(accepted, 1).gather(0, accepted.byte().argmax(0, keepdim=True))[0]
 
 
-def _one_hot_of_highest(scores: Tensor) -> Tensor:
+def one_hot_of_highest(scores: Tensor) -> Tensor:
     return torch.zeros_like(scores).scatter_(-1, scores.argmax(-1, keepdim=True), 1.0)

@@ -30,9 +30,8 @@ from marl.policy.normaliser import LIMIT, Float64Normaliser, Normaliser, Picture
 class Features(Batch):
     """An input as the networks read it. The fields from `alive` to `continues` are the input's own."""
 
-    vector: (
-        Array  # [row, agent, feature]: flat observations, past actions and rewards, the index, and 1 or, waiting, -1
-    )
+    # [row, agent, feature]: flat observations, past actions and rewards, the index, the member, and 1 or, waiting, -1
+    vector: Array
     frames: tuple[Array, ...]  # typed observations, now and then in the history: each [row, agent, frame, ...]
     pictures: tuple[Array, ...]  # each [row, agent, height, width, channel], in its own dtype
     statistics: tuple[Array, ...]  # that normalise each of those: [row, agent, 2, channel]
@@ -71,8 +70,9 @@ class Preprocessor(nn.Module):
             self.options = Normaliser(groups, layout.claims.features)
         self.reward_scale = RewardScale(groups)
         self._ids = len(spec.agents) if config.agent_ids else 0
+        self._members = config.ensemble * (config.ensemble > 1)
         self._own = slice(None)
-        self.size = observed + config.history * _step_size(spec, config) + self._ids + 1
+        self.size = observed + config.history * _step_size(spec, config) + self._ids + self._members + 1
 
     def forward(self, inputs: ActorInput) -> Features:
         """The vector of an absent agent is all zeros."""
@@ -89,6 +89,8 @@ class Preprocessor(nn.Module):
             parts.append(filled)
         if self._ids:
             parts.append(torch.eye(self._ids, device=alive.device)[self._own].expand(len(alive), -1, -1))
+        if self._members:
+            parts.append(alive.new_zeros(*alive.shape[:2], self._members) if inputs.member is None else inputs.member)
         vector = torch.cat([*parts, alive.masked_fill(inputs.waiting[..., None], -1)], -1).mul_(alive)
         own = (inputs.alive, inputs.masks, inputs.positions, inputs.global_state, inputs.waiting, inputs.continues)
         rest = (*own, self._options(inputs) if self._has_claims else None)

@@ -34,11 +34,12 @@ class History(Batch):
 class ActorInput(Observation):
     history: History
     continues: Array  # [copy, agent] bool: the agent took part in the decision before. If not, it has no past
+    member: Array = None  # [copy, agent, member], one-hot: which of its team's --ensemble plays this episode
 
     @classmethod
-    def of(cls, seen: Observation, history: History, continues: Array) -> "ActorInput":
+    def of(cls, seen: Observation, history: History, continues: Array, member: Array = None) -> "ActorInput":
         rest = seen.positions, seen.global_state, seen.waiting
-        return cls(seen.leaves, seen.alive, seen.masks, *rest, history, continues)
+        return cls(seen.leaves, seen.alive, seen.masks, *rest, history, continues, member)
 
     @classmethod
     def blank(cls, spec: EnvSpec, copies: int, depth: int) -> "ActorInput":

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -64,8 +63,8 @@ class Chooser(nn.Module):
         draw = np.zeros if rng is None else lambda shape: rng.gumbel(size=shape)
         return {name: draw((rows, self._agents, size)).astype(np.float32) for name, size in self.options.items()}
 
-    def forward(self, embeddings: Tensor, commit: Tensor, acts: Tensor, noise: dict[str, Tensor]) -> dict[str, Choice]:
-        all_logits = self.network(torch.cat([embeddings, commit.detach().tanh()], -1))
+    def forward(self, known: Tensor, acts: Tensor, noise: dict[str, Tensor]) -> dict[str, Choice]:
+        all_logits = self.network(known)
         choices = {}
         for name, logits in zip(self.options, all_logits.split(list(self.options.values()), -1), strict=True):
             sample = functional.one_hot((logits + noise[name]).argmax(-1), logits.shape[-1]).float()

@@ -21,6 +21,7 @@ from marl.policy.mechanisms import Choice
 from marl.policy.memory import State
 from marl.policy.negotiation.claims.contest import SETTLED
 from marl.policy.negotiation.claims.resources import Options
+from marl.policy.negotiation.deals.terms import PAYMENT, Deal
 from marl.policy.negotiation.rounds import Noise
 from marl.policy.private import PrivateSequence
 
@@ -38,6 +39,7 @@ class Carry(Batch):
     remaining: Tensor  # [copy, agent]: the environment steps for which those may still be repeated
     state: State  # the actor's
     luck: Tensor  # [copy, agent, 1 or none]: how far its sequence of private inputs has moved
+    member: Tensor | None = None  # as in an ActorInput
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Decision(Batch):
     rates: Tensor  # [copy, agent, round], at which it was revised
     options: Options | None  # under claims
     bids: Tensor | None  # [copy, agent, option], likewise
+    deal: Deal | None = None
 
 
 @dataclass
@@ -78,7 +81,7 @@ class Intent(Batch):
     """What the agents are about to do."""
 
     samples: Tensor  # [copy, agent, action], encoded, as they were drawn
-    actions: Tensor  # what any mechanism, and any settling of claims, has made of those
+    actions: Tensor  # what any mechanism, deal or settling of claims has made of those
     choices: dict[str, Choice]
     rewards: dict[str, Tensor]
 
@@ -95,6 +98,7 @@ class Record(Batch):
     samples: Tensor  # [copy, agent, action], encoded, before any mechanism or clipping
     choices: dict[str, Choice]  # whatever was sampled beside those
     rewards: dict[str, Tensor]  # [copy, agent]: what learning adds to the environment's
+    deal: Deal | None
 
 
 class Step(nn.Module):
@@ -121,7 +125,8 @@ class Step(nn.Module):
         nothing = blank.alive.float()
         actions = nothing.new_zeros(*nothing.shape, actor.spec.layout.width)
         luck = nothing.new_zeros(*nothing.shape, int(self._private is not None))
-        return Carry(blank.history, blank.alive, actions, nothing, actor.initial_state(copies), luck)
+        member = nothing.new_zeros(*nothing.shape, actor.network.members) if actor.network.members else None
+        return Carry(blank.history, blank.alive, actions, nothing, actor.initial_state(copies), luck, member)
 
     def taking_over(self, carry: Carry) -> Carry:
         """From the step of the same policy for another number of options. Such a policy has no history."""
@@ -133,7 +138,7 @@ class Step(nn.Module):
         if self._assumes_waiting:
             untold = carry.present & ~percept.seen.alive & ~percept.departed
             percept = replace(percept, seen=replace(percept.seen, waiting=percept.seen.waiting | untold))
-        inputs = self.inputs(carry, percept)
+        inputs = self.with_member(self.inputs(carry, percept), noise.actor)
         noise = replace(noise, actor=self.with_private_input(noise.actor, carry, inputs))
         decision = self.negotiate(inputs, carry.state, noise.actor)
         intent = self.intend(inputs, decision, noise.action)
@@ -145,7 +150,15 @@ class Step(nn.Module):
         """What the actor decides from. A newcomer has no past."""
         history = self._paid(carry, percept.rewards)
         continues = carry.present & ~percept.departed
-        return ActorInput.of(percept.seen, replace(history, filled=history.filled & continues[..., None]), continues)
+        history = replace(history, filled=history.filled & continues[..., None])
+        return ActorInput.of(percept.seen, history, continues, carry.member)
+
+    @staticmethod
+    def with_member(inputs: ActorInput, noise: Noise) -> ActorInput:
+        """An ensemble's is drawn anew when nobody goes on from the last decision, as at an episode's start."""
+        if inputs.member is None:
+            return inputs
+        return replace(inputs, member=where_rows(inputs.continues.any(1), inputs.member, noise.member))
 
     def with_private_input(self, noise: Noise, carry: Carry, inputs: ActorInput) -> Noise:
         return noise if self._private is None else replace(noise, private=self._private(carry.luck, inputs.continues))
@@ -153,11 +166,15 @@ class Step(nn.Module):
     def negotiate(self, inputs: ActorInput, state: State, noise: Noise) -> Decision:
         features = self.actor.preprocessor(inputs)
         output, state = self.actor.network(features, state, noise)
-        return Decision(output.commit, output.choices, state, output.rates, features.options, output.bids)
+        return Decision(output.commit, output.choices, state, output.rates, features.options, output.bids, output.deal)
 
     def intend(self, inputs: ActorInput, decision: Decision, draws: Any) -> Intent:
         samples = self._act(decision.commits, inputs.masks, draws)
+        if self.actor.greedy is not None:
+            samples = self.actor.head.greedy(decision.commits, inputs.masks).where(self.actor.greedy[:, None], samples)
         actions, rewards = self.actor.network.carry_out(decision.choices, samples, inputs.masks, inputs.acts)
+        if decision.deal is not None:
+            actions, rewards = decision.deal.carried_out(actions)
         return Intent(samples, actions, decision.choices, rewards)
 
     def commit(
@@ -169,7 +186,10 @@ class Step(nn.Module):
         present = inputs.alive | inputs.waiting
         may_repeat = ~inputs.waiting.any(1, keepdim=True)
         remaining = (self._config.action_repeat * may_repeat.float()).expand(present.shape)
-        after = Carry(self._remembering(inputs, actions, present), present, actions, remaining, decision.state, luck)
+        history = self._remembering(inputs, actions, present)
+        if self._config.payments and PAYMENT in intent.rewards:
+            history = self._credited(history, intent.rewards[PAYMENT])
+        after = Carry(history, present, actions, remaining, decision.state, luck, inputs.member)
 
         is_new = torch.ones_like(may_repeat[:, 0])
         if self._config.action_repeat > 1:
@@ -187,6 +207,7 @@ class Step(nn.Module):
             samples=intent.samples,
             choices=intent.choices,
             rewards=intent.rewards,
+            deal=decision.deal,
         )
         return after, after.actions, record
 
@@ -217,11 +238,13 @@ class Step(nn.Module):
         return replace(intent, actions=choice.sample, choices=intent.choices | {SETTLED: choice})
 
     def _paid(self, carry: Carry, rewards: Tensor) -> History:
+        return self._credited(carry.history, self.shares(rewards.where(carry.present, 0), carry.present))
+
+    def _credited(self, history: History, rewards: Tensor) -> History:
         """Whatever an agent is paid goes to its latest turn."""
-        history = carry.history
         if not self._config.history:
             return history
-        newest = history.rewards[..., :1] + self.shares(rewards.where(carry.present, 0), carry.present)[..., None]
+        newest = history.rewards[..., :1] + rewards[..., None]
         if self._config.history == 1:
             return replace(history, rewards=newest)
         return replace(history, rewards=torch.cat([newest, history.rewards[..., 1:]], -1))

@@ -1,5 +1,6 @@
 """Copies what some agents have learned from one actor into another."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,15 @@ def transplant(target: Actor, source: Actor, seats: Mapping[int, int]) -> None:
             for key, part in module.state_dict().items():
                 by_agent = isinstance(module, RewardScale) or key in ("shift", "scale")
                 _copy(part, getattr(other, key), seats if by_agent else groups, name)
+
+
+def unshared(actor: Actor) -> Actor:
+    """The same policy, with room for other weights in any seat."""
+    copy = Actor(actor.spec, dataclasses.replace(actor.built_as, share_parameters=False)).eval()
+    copy.talk_as(dataclasses.replace(actor.config, share_parameters=False))
+    copy.unlearned = actor.unlearned
+    transplant(copy, actor, {seat: seat for seat in range(len(actor.spec.agents))})
+    return copy
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, rows: Mapping[int, int], name: str) -> None:

@@ -1,6 +1,6 @@
 """Plays the teams that are a part of the environment, and hides them from the learners."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,33 +12,46 @@ from marl.batches import where_rows
 from marl.envs.actions import to_flat
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.spec import Observation
-from marl.errors import UsageError
+from marl.errors import UsageError, in_one_line
 from marl.nn import Actor
 from marl.policy.step import Percept
 from marl.rollout.exploration import Player, Playing, require_finite
 from marl.runs.opponents import RANDOM, Opponent
 from marl.state import Stateful
+from marl.tasks.bargaining.tactics import is_a_bargainer
 
 
 class Opposition(Stateful):
-    saved = ("_seen", "_rng", "_policies")
+    saved: tuple[str, ...] = ("_seen", "_rng", "_policies")
 
     def __init__(self, env: BatchedEnv, actor: Actor, opponents: Sequence[Opponent], rng: np.random.Generator) -> None:
         self._env = env
         self._rng = rng
         self._seen = env.spec.blank(env.copies)
-        self.hidden, self._random = np.zeros((2, len(env.spec.agents)), bool)
-        self._policies = []
-        self._scripts = []
-        for opponent in opponents:
-            seats = np.isin(np.arange(len(self.hidden)), opponent.seats_in(actor))
-            self.hidden |= seats
+        seats = np.arange(len(env.spec.agents))
+        self._seats = np.array(
+            [np.isin(seats, opponent.seats_in(actor)) for opponent in opponents]
+        )  # [opponent, agent]
+        self.hidden: np.ndarray = self._seats.any(0)
+        self._plays = np.ones((env.copies, len(opponents)), bool)  # in that copy's episode
+        teams = np.array([opponent.team for opponent in opponents])
+        by_team = (np.flatnonzero(teams == team) for team in dict.fromkeys(teams))
+        self._pools = [numbers for numbers in by_team if len(numbers) > 1]  # from each of which an episode draws one
+        if self._pools:
+            self.saved = (*self.saved, "_plays")
+
+        self._policies: list[_Frozen] = []
+        self._random: list[int] = []
+        self._scripts: dict[int, Callable[..., Any]] = {}
+        self._instances: dict[tuple[int, int], Callable[..., Any]] = {}  # of the scripts that are classes, by copy too
+        for number, opponent in enumerate(opponents):
             if opponent.saved is not None:
-                self._policies.append(_Frozen(opponent.actor_beside(actor), seats, env, rng, opponent.deterministic))
+                own = opponent.actor_beside(actor)
+                self._policies.append(_Frozen(number, own, self._seats[number], env, rng, opponent.deterministic))
             elif opponent.who == RANDOM:
-                self._random |= seats
+                self._random.append(number)
             else:
-                self._scripts.append((references.load(opponent.who), seats))
+                self._scripts[number] = references.load(opponent.who)
 
     def present(self, copies: np.ndarray) -> np.ndarray:
         """[copy, agent], of every team."""
@@ -46,24 +59,50 @@ class Opposition(Stateful):
 
     def begun(self, copies: np.ndarray, seen: Observation) -> Observation:
         self._seen[copies] = seen
+        for pool in self._pools:
+            self._plays[copies[:, None], pool] = self._rng.choice(pool, (len(copies), 1)) == pool
         for policy in self._policies:
             policy.reset(copies)
+        for number, script in self._scripts.items():
+            if isinstance(script, type):
+                for copy in copies[self._plays[copies, number]].tolist():
+                    self._start(number, script, copy)
         return self._without_them(seen)
 
     def with_their_actions(self, copies: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Both are flat, with a row for each of `copies`."""
         seen = self._seen[copies]
-        layout = self._env.spec.layout
-        if self._random.any():
-            actions[:, self._random] = layout.at_random(seen.masks, self._rng)[:, self._random]
+        spec = self._env.spec
+        plays = self._plays[copies][..., None] & self._seats  # [copy, opponent, agent]
+        if self._random:
+            theirs = plays[:, self._random].any(1)
+            actions[theirs] = spec.layout.at_random(seen.masks, self._rng)[theirs]
         for policy in self._policies:
-            actions[:, policy.seats] = policy.act(copies, self._seen)[:, policy.seats]
-        for script, seats in self._scripts:
-            for row, seat in np.argwhere(seen.acts & seats).tolist():
-                action = script(self._env.spec.agents[seat], self._env.own_observation(copies[row], seat, self._seen))
+            theirs = plays[:, policy.number]
+            actions[theirs] = policy.act(copies, self._seen)[theirs]
+        for number, script in self._scripts.items():
+            if self._env.takes_on(script):
+                continue
+            for row, seat in np.argwhere(seen.acts & plays[:, number]).tolist():
+                play = self._instances.get((number, copies[row]), script)
+                action = play(spec.agents[seat], self._env.own_observation(copies[row], seat, self._seen))
                 flat = self._checked(action, seat, seen.masks[row, seat])
                 actions[row, seat, : len(flat)] = flat
         return actions
+
+    def _start(self, number: int, script: type, copy: int) -> None:
+        if self._env.takes_on(script):
+            for seat in np.flatnonzero(self._seats[number]).tolist():
+                self._env.hand_over(copy, seat, script, self._rng)
+            return
+        if is_a_bargainer(script):
+            raise UsageError(f"{script.__name__} can only bargain, in marl/issues-v0 or marl/deal-or-no-deal-v0.")
+        try:
+            self._instances[number, copy] = instance = script()
+        except TypeError as error:
+            raise UsageError(f"An opponent's class must take no arguments: {in_one_line(error)}") from error
+        if not callable(instance):
+            raise UsageError(f"The opponent {script.__name__} needs a method __call__(self, agent, observation).")
 
     def stepped(self, copies: np.ndarray, step: TimeStep) -> TimeStep:
         self._seen[copies] = step.observation
@@ -99,8 +138,15 @@ class _Frozen(Stateful):
     saved = ("_carry", "rewards", "newcomers")
 
     def __init__(
-        self, actor: Actor, seats: np.ndarray, env: BatchedEnv, rng: np.random.Generator, deterministic: bool
+        self,
+        number: int,
+        actor: Actor,
+        seats: np.ndarray,
+        env: BatchedEnv,
+        rng: np.random.Generator,
+        deterministic: bool,
     ) -> None:
+        self.number = number  # among the opponents
         self.seats = seats
         self._actor = actor
         self._env_spec = env.spec

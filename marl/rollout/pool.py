@@ -24,7 +24,7 @@ from marl.rollout.exploration import Exploration
 from marl.rollout.host import EpisodeStatistics, HostArena
 from marl.rollout.recorder import Bonus
 from marl.rollout.rollout import Rollout
-from marl.runs.opponents import Opponent
+from marl.runs.opponents import Opponent, freeze_those_heard
 from marl.seeds import Purpose, derive_seed, seeded_globals
 from marl.viz.camera import Filming
 
@@ -80,6 +80,7 @@ class LocalPool:
         self._worker = worker
         self._workers = max(config.workers, 1)
         self._actor = Actor(spec, config)
+        freeze_those_heard(self._actor, opponents)
         self._explore = explore
         self._opponents = opponents
         self._actors = [self._actor] + ([] if device is None else [copy.deepcopy(self._actor).to(device)])

@@ -128,6 +128,7 @@ class Recorder:
             truncated=rows.truncated,
             ended=rows.ended,
             needs_bootstrap=needs_bootstrap,
+            deal=record.deal,
         )
         self._packed.append((trajectory, next_inputs))
 

@@ -31,6 +31,7 @@ class _Rows(Batch):
     added_rewards: dict[str, Array]
     terminated: np.ndarray
     truncated: np.ndarray
+    member: Array  # of an ensemble, or None
 
 
 class Replay:
@@ -53,6 +54,7 @@ class Replay:
         device: torch.device = CPU,
         expected: int | None = None,
         added_rewards: Sequence[str] = (),
+        members: int = 0,
     ) -> None:
         """It starts with room for the `expected` steps, and grows to its `size` before it forgets any."""
         self._spec = spec
@@ -60,6 +62,7 @@ class Replay:
         self.depth = depth
         self.n_step = n_step
         self._added = added_rewards  # their names
+        self._members = members
         self._remembered = spec.observation_layout.remembered
         self.has_turns = False  # an agent has waited in some row
         self._longest = size // copies
@@ -112,6 +115,7 @@ class Replay:
             trajectory.added_rewards,
             trajectory.terminated,
             trajectory.truncated,
+            trajectory.inputs.member,
         )
         self._write(self._rows, self._index(copies, places), rows, places >= oldest)
 
@@ -217,6 +221,7 @@ class Replay:
             added_rewards={name: np.zeros(shape, np.float32) for name in self._added},
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
+            member=np.zeros((*shape, self._members), np.float32) if self._members else None,
         )
 
     def _placed(self, batch: Rows) -> Rows:
@@ -287,8 +292,10 @@ class Replay:
         next_inputs = self._inputs(copies, places + last + 1)
         if self._device != CPU or cut_off.any():
             next_inputs = next_inputs.with_no_more_past(*self._extent_of_past(copies, places + last), cut_off)
+        inputs = self._inputs(copies, places)
+        next_inputs.member = inputs.member  # the row after an episode, or at a cursor, has none of its own
         return Transitions(
-            inputs=self._inputs(copies, places),
+            inputs=inputs,
             actions=take(rows.actions, steps[:, 0]),
             rewards=take(rows.rewards, steps),
             bonuses=take(rows.bonuses, steps),
@@ -315,14 +322,15 @@ class Replay:
         rows = self._rows
         now = rows.seen[self._index(copies, places)]
         continues = self._were_there(copies, places, 1)[:, 0]
+        member = None if rows.member is None else take(rows.member, self._index(copies, places))
         if self.has_turns and self.depth:
-            return ActorInput.of(now, self._own_turns(copies, places, now.alive), continues)
+            return ActorInput.of(now, self._own_turns(copies, places, now.alive), continues, member)
 
         past = self._index(copies[:, None], places[:, None] - 1 - self._range(self.depth))  # [sample, depth]
         leaves = tuple(take(leaf, past) for leaf in rows.seen.leaves[: self._remembered])
         filled = continues[:, None] if self.depth == 1 else self._were_there(copies, places, self.depth)
         history = History(leaves, take(rows.actions, past), take(rows.rewards, past), filled | False)
-        return ActorInput.of(now, history.map(lambda array: array.swapaxes(1, 2)), continues)
+        return ActorInput.of(now, history.map(lambda array: array.swapaxes(1, 2)), continues, member)
 
     def _extent_of_past(self, copies: Array, places: Array) -> tuple[Array, Array]:
         """The `history.filled` and the `continues` of those inputs, without the cost of the rest."""
@@ -386,4 +394,4 @@ def _unbroken(flags: Array) -> Array:
 
 
 def _bytes(rows: Batch) -> int:
-    return sum(array.nbytes for array in leaves_of(rows))
+    return sum(array.nbytes for array in leaves_of(rows) if array is not None)

@@ -12,6 +12,7 @@ from marl.envs.observations import ObservationLayout
 from marl.nn import ActorInput, Noise
 from marl.policy.mechanisms import Choice
 from marl.policy.memory import State
+from marl.policy.negotiation.deals.terms import Deal
 
 PADDING = -1
 
@@ -36,6 +37,7 @@ class Trajectory(Batch):
     truncated: Array  # [row, agent]
     ended: Array  # [row]: the episode is over
     needs_bootstrap: Array  # [row]: the next row cannot stand for what followed, so the next inputs have it
+    deal: Deal | None = None
 
     def sequences(self, length: int | None = None) -> np.ndarray:
         """[sequence, step]: each copy's rows, cut into runs of `length` or left whole, and filled up with PADDING."""

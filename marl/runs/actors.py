@@ -93,6 +93,7 @@ class SavedTeam:
         self.is_same = names == trained.agents
         self._sizes = f"This policy trained with {len(trained.agents)} agents, and cannot act for these {len(names)}"
         ties = {"--agent-ids": self._config.agent_ids, "--no-share-parameters": not self._config.share_parameters}
+        ties["--deals"] = self._config.deals
         for reason, holds in (ties | {"its --teams": self._config.teams not in ("one", "by-name")}).items():
             if holds and not self.is_same:
                 raise self.refusal(f"{reason} ties its weights to the agents that it had")
@@ -169,13 +170,9 @@ def actor_from(
     except RuntimeError as error:
         problem = f"weights in {saved['path']} do not fit: {in_one_line(error)}"
         raise (UsageError(f"The {problem}") if team.is_same else team.refusal(f"the {problem}")) from error
-    actor.config = config
+    actor.talk_as(config)
     actor.unlearned = team.unlearned
-    exchange = actor.network.exchange
     actor.deterministic = saved["deterministic"]
-    exchange.ask_for(config.rounds)
-    exchange.delay = config.delay * bool(config.rounds)
-    exchange.gate = exchange.gate if config.chooses_to_send else None
     return actor.eval()
 
 

@@ -20,6 +20,7 @@ _ADDED_SETTINGS |= {"range": "none", "bits": 32, "channel_noise": 0.0, "delay": 
 _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": {}, "self_play": False}
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
 _ADDED_SETTINGS |= {"optimism": 0.0, "mechanism": "none", "most_rounds": "none", "private_input": False}
+_ADDED_SETTINGS |= {"deals": False, "payments": 0.0, "ensemble": 1}
 
 
 UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no infinity

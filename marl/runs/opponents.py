@@ -8,7 +8,7 @@ from typing import Any
 
 from marl import references
 from marl.config.layers import spelled
-from marl.config.settings import Code, PolicyConfig
+from marl.config.settings import Code, PolicyConfig, each_opponent
 from marl.errors import UsageError, did_you_mean, say
 from marl.policy.actor import Actor
 from marl.policy.transplant import transplant
@@ -19,7 +19,7 @@ RANDOM = "random"
 # Two policies can talk to each other only if they agree in these.
 _MANNERS = ["rounds", "protocol", "message_size", "share_observations", "talk_across_teams", "action_repeat", "history"]
 _MANNERS += ["history_rewards", "memory", "hidden", "agent_ids", "normalise_observations", "distribution"]
-_MANNERS += ["anneal_mean", "reward_split"]
+_MANNERS += ["anneal_mean", "reward_split", "deals", "payments", "ensemble"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Opponent:
         if self.told_deterministic is not None:
             return self.told_deterministic
         return self.saved is None or self.saved["deterministic"]
+
+    @property
+    def keeps_state(self) -> bool:
+        """It is a class, of which each episode gets a new instance."""
+        return self.saved is None and self.who != RANDOM and isinstance(references.load(self.who), type)
 
     @property
     def uses_positions(self) -> bool:
@@ -77,22 +82,33 @@ def has_copy(folder: Path, number: int) -> bool:
     return checkpoints.path_of(folder, f"opponent_{number}").is_file()
 
 
-def find_opponents(named: Mapping[str, Code], config: PolicyConfig, folder: Path | None = None) -> list[Opponent]:
+def find_opponents(
+    named: Mapping[str, Code | list[Code]], config: PolicyConfig, folder: Path | None = None
+) -> list[Opponent]:
     """A run's `folder` has copies of the runs that it played against, which come first."""
     opponents = []
-    for number, (team, who) in enumerate(named.items()):
+    for number, (team, who) in enumerate(each_opponent(named)):
         saved = None
         if folder is not None and has_copy(folder, number):
             saved = load_saved(folder, f"opponent_{number}")
         elif isinstance(who, str) and who != RANDOM and (found := checkpoints.run_and_checkpoint(who)):
             saved = load_saved(*found)
         elif who != RANDOM and not (callable(who) or re.fullmatch(r"(.*\.py|[\w.]+):[\w.<>]+(\(.*\))?", who)):
-            raise UsageError(f"The opponent of {team} must be random, a run folder or file.py:function, not {who}.")
-        talks = saved is not None and PolicyConfig(**saved["policy"]).hears_rivals
-        opponents.append(Opponent(team, who, saved, config.own_modules, talks and config.hears_rivals))
-        if saved is not None and talks != config.hears_rivals:
-            say(f"No offers pass between {who} and this run: only one of them has --talk-across-teams.")
+            raise UsageError(f"The opponent of {team} must be random, a run folder or file.py:name, not {who}.")
+        is_heard = saved is not None and _is_heard(who, PolicyConfig(**saved["policy"]), config, named[team])
+        opponents.append(Opponent(team, who, saved, config.own_modules, is_heard))
     return opponents
+
+
+def _is_heard(who: Code, theirs: PolicyConfig, ours: PolicyConfig, for_its_team: Code | list[Code]) -> bool:
+    both = theirs.reaches_rivals and ours.reaches_rivals
+    if both and isinstance(for_its_team, list):
+        say(f"No offers or deals pass between {who} and this run, since its team has several opponents.")
+        return False
+    if theirs.reaches_rivals != ours.reaches_rivals:
+        setting = "--deals" if theirs.deals or ours.deals else "--talk-across-teams"
+        say(f"No offers pass between {who} and this run: only one of them has {setting}.")
+    return both
 
 
 def keep_opponents(opponents: Iterable[Opponent], folder: Path) -> None:
@@ -121,6 +137,13 @@ def seat_opponents(actor: Actor, opponents: Iterable[Opponent]) -> list[tuple[Ac
     if len(taken) == len(actor.spec.agents):
         raise UsageError("--opponent takes every team, so none is left for the run itself. See --teams.")
     return transplants
+
+
+def freeze_those_heard(actor: Actor, opponents: Iterable[Opponent]) -> None:
+    """For an actor that explores."""
+    for opponent in opponents:
+        if opponent.is_heard:
+            actor.freeze(opponent.seats_in(actor), opponent.deterministic)
 
 
 def _take_in(actor: Actor, theirs: Actor, seats: dict[int, int], opponent: Opponent) -> None:

@@ -12,13 +12,12 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
     if report["interval"]:
         low, high = report["interval"]
         mean += f" (95% interval {low:.4g} to {high:.4g}; deviation {report['std_return']:.4g})"
-    returns = [f"{agent} {score:.4g}" for agent, score in report["returns_by_agent"].items()]
     rows = {
         "environment": f"{report['env']}, {report['episodes']} {'episode' if report['episodes'] == 1 else 'episodes'}",
         **{f"team {team}": _with_interval(report, team) for team in report.get("returns_by_team", {})},
         "mean return": mean,
         "best, worst": f"{report['best_return']:.4g}, {report['worst_return']:.4g}",
-        "by agent": ", ".join(returns if len(returns) <= MOST_AGENTS else [*returns[:MOST_AGENTS], "..."]),
+        "by agent": _listed(f"{agent} {score:.4g}" for agent, score in report["returns_by_agent"].items()),
         "length": f"{length['mean']:.1f} steps ({length['min']} to {length['max']})",
         "endings": ", ".join(f"{share:.0%} {ending}" for ending, share in report["endings"].items() if share),
     }
@@ -27,11 +26,30 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
         rows["talk"] += f", in {report['rounds_used']:.3g} rounds" if "rounds_used" in report else ""
     if "clashes" in report:
         rows["clashes"] = f"{report['clashes']:.4g} an episode"
+    rows |= deals_in_words(report)
     if "distance" in report:
         rows["distance"] = f"{report['distance']:.1f} m, with a fall in {report['fall_rate']:.0%} of episodes"
     for name, values in report["info"].items():
         rows[f"info {name}"] = f"mean {values['mean']:.4g}, final {values['final']:.4g}"
     return rows
+
+
+def deals_in_words(report: Mapping[str, Any]) -> dict[str, str]:
+    if "deal_rate" not in report:
+        return {}
+    rows = {"deals": f"{report['deal_rate']:.0%} of proposals bind"}
+    if any(report["payments_by_agent"].values()):
+        rows["payments received"] = _listed(
+            f"{agent} {paid:+.4g}" for agent, paid in report["payments_by_agent"].items()
+        )
+    if gains := report.get("over_acting_alone"):
+        rows["gain over acting alone"] = _listed(f"{team} {own['gain']:+.4g}" for team, own in gains.items())
+    return rows
+
+
+def _listed(entries: Iterable[str]) -> str:
+    listed = list(entries)
+    return ", ".join(listed if len(listed) <= MOST_AGENTS else [*listed[:MOST_AGENTS], "..."])
 
 
 def _with_interval(report: Mapping[str, Any], team: str) -> str:

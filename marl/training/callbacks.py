@@ -117,6 +117,8 @@ class Recording(Callback):
             inputs = rollout.trajectory.inputs
             clashes = clashes_in(inputs.leaves[rollout.layout.first_table], inputs.alive, rollout.trajectory.actions)
             training.averages.add("clashes", int(clashes.sum()), rows)
+        if (deal := rollout.trajectory.deal) is not None:
+            training.averages.add("deal_rate", int(deal.is_bound.any(1).sum()), int((deal.is_party.sum(1) > 1).sum()))
 
     def on_episode_end(self, training: Training, episode: Episode) -> None:
         facts = {"env": episode.env, "length": episode.length, "return": episode.mean_return}
@@ -128,7 +130,7 @@ class Recording(Callback):
         for report, played in zip(evaluation.reports, evaluation.played, strict=True):
             label = report["env"] if len(evaluation.reports) > 1 else None
             training.averages.add_episodes("eval_", played.episodes, training.actor.groups, training.scored, label)
-            for name in report.keys() & {"distance", "fall_rate", "score"}:
+            for name in report.keys() & {"distance", "fall_rate", "score", "deal_rate"}:
                 training.log(f"eval_{name}", report[name])
 
     def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:

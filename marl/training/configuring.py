@@ -13,6 +13,7 @@ from marl.batches import PLAIN
 from marl.config.files import inexact_in, version_of
 from marl.config.layers import flag, layered, read_values, spelled
 from marl.config.settings import ARGUMENTS, RUN_FIELDS, Code, Config
+from marl.envs.builtins import BUILTINS
 from marl.errors import UsageError, did_you_mean, say
 from marl.integrations.machin.ddpg import MachinDDPG
 from marl.integrations.machin.ppo import MachinPPO
@@ -32,6 +33,15 @@ MIXING = {"optimism": 1.0, "entropy": 0.1, "entropy_schedule": "linear", "clip_s
 CLAIMS: dict[str, Any] = {"algo": "mappo", "teams": "one", "history": 0, "message_size": 4, "fragments": True}
 CLAIMS |= {"epochs": 1, "minibatches": 8, "optimiser": "soap", "policy_lr": 0.01, "critic_lr": 3e-3}
 CLAIMS |= {"discount": 0.95, "gae_lambda": 0.85, "entropy": 0.02, "entropy_schedule": "linear"}
+# Under --deals.
+DEALS: dict[str, Any] = {
+    "deals": True,
+    "algo": "mappo",
+    "teams": "each",
+    "epochs": 4,
+    "policy_lr": 2e-3,
+    "gae_lambda": 0.7,
+}
 FOR_REPLAY = DDPG.flags()
 ADJUSTABLE = frozenset({"copies", "workers", "most_rounds", *FOR_REPLAY, *PPO.defaults, *SPARSE, *MIXING, *CLAIMS})
 
@@ -76,6 +86,7 @@ def build_config(
     """`given` holds what the user set, and may name a file under "config"."""
     chosen = users_settings(given)
     values = layered(_shared_out(read_values(preset or {}, FIELDS), chosen), chosen)
+    values = _with_what_follows(values, tell)
     kind = find_algorithm(values.get("algo", Config.algo))
     own = {field.name: field.default for field in dataclasses.fields(kind.Settings) if field.name in kind.flags()}
     own |= {"history": ATTENDED} if values.get("memory") == "attention" else {}
@@ -86,6 +97,28 @@ def build_config(
         config = _for_machin(config, _machins(kind).fixed, chosen, tell)
     _check_learnable(config, algorithm_of(config))
     return dataclasses.replace(config, adjustable=ADJUSTABLE.difference(values))
+
+
+def _with_what_follows(values: dict[str, Any], tell: Callable[[str], None]) -> dict[str, Any]:
+    """Adds the defaults of a built-in game between rivals, and those of deals."""
+    env = next(iter(values.get("env", ())), None)
+    defaults = dict(BUILTINS[env].defaults) if isinstance(env, str) and env in BUILTINS else {}
+    reason = f"{env} is a game between rivals"
+    if values.get("deals") or values.get("payments"):
+        defaults = DEALS | defaults
+        reason = "Deals are made between rivals"
+    if not defaults:
+        return values
+    wanted = layered(defaults, values)
+    if wanted["teams"] == "each" and not wanted.get("talk_across_teams"):  # nobody would hear an offer
+        wanted.setdefault("rounds", 0)
+    usable = {*RUN_FIELDS, *find_algorithm(wanted["algo"]).flags()}
+    added = {
+        name: value for name, value in wanted.items() if name in usable and name not in values and value is not None
+    }
+    if added:
+        tell(f"{reason}, so this run's defaults become {', '.join(spelled(*pair) for pair in added.items())}.")
+    return layered(added, values)
 
 
 def for_device(preset: Mapping[str, Any], on_gpu: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -179,6 +212,8 @@ def _check_together(config: Config, kind: type[Algorithm]) -> None:
         raise UsageError("--memory attention needs a --history to attend over.")
     if config.most_rounds not in (None, config.rounds) and config.rounds:
         _check_most_rounds(config)
+    if config.deals or config.payments:
+        _check_deals(config)
     _check_algo_kwargs(config.algo_kwargs, kind)
     kind.settings_in(config)  # which may have checks of its own
 
@@ -190,7 +225,21 @@ def _check_most_rounds(config: Config) -> None:
         raise UsageError("--most-rounds cannot be used with --delay or --talk-cost, which fix the rounds.")
 
 
+def _check_deals(config: Config) -> None:
+    if not config.deals:
+        raise UsageError("--payments are a part of a deal, so they cannot be used with --no-deals.")
+    if config.delay:
+        raise UsageError("--deals cannot be used with --delay: a vote would arrive after the action that it was about.")
+    if config.mechanism is not None:
+        raise UsageError("--deals cannot be used with --mechanism, which could change an action that has been agreed.")
+
+
 def _check_learnable(config: Config, kind: type[Algorithm]) -> None:
+    if config.deals and not (issubclass(kind, PPO) and kind.learns_choices):
+        raise UsageError(
+            f"{kind.__name__} cannot train --deals, in which each party learns from the terms that were really put to "
+            "it. Use --algo mappo or ppo, on the backend marl."
+        )
     needs = [
         (config.recurrent and not kind.recurrent, "--memory gru", "sequences unrolled", "recurrent"),
         (config.stateful and not kind.recurrent, "--delay", "sequences unrolled", "recurrent"),

@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,15 @@ from marl.envs.batched import BatchedEnv, TimeStep
 from marl.nn import Actor
 from marl.policy.negotiation.claims.contest import SETTLED
 from marl.policy.negotiation.claims.outcomes import clashes_in
+from marl.policy.negotiation.deals.terms import PAYMENT
 from marl.policy.negotiation.sending import were_sent
 from marl.policy.step import Record
 from marl.rollout.host import EpisodeStatistics
 from marl.rollout.rollout import Episodes
 from marl.runs.statistics import mean_interval
 from marl.viz.camera import Filming
+
+BARGAINS = 8  # that a report draws
 
 
 @dataclass
@@ -32,13 +35,17 @@ class Details(Batch):
     rounds: np.ndarray  # [episode]: of talk, that its agents took part in
     decisions: np.ndarray  # [episode]: likewise
     clashes: np.ndarray  # [episode]
+    proposals: np.ndarray  # [episode]: decisions at which a chair had anyone to propose a deal to
+    deals: np.ndarray  # [episode]: those that bound
+    payments: np.ndarray  # [episode, agent]
     agent_steps: np.ndarray  # [episode]: steps, times the agents that the actor played in each
     speakers: np.ndarray  # [episode]: how many agents those were
     numbers: np.ndarray  # [episode] of dicts, by name in `infos`: its sum, how often it came, and its last value
     walkers: np.ndarray  # [episode] of WalkerMetrics, or None
+    bargains: np.ndarray  # [episode] of what `env.bargain` gives for the first few, and of None
 
     @classmethod
-    def blank(cls, count: int) -> "Details":
+    def blank(cls, count: int, agents: int) -> "Details":
         return cls(
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
@@ -46,10 +53,14 @@ class Details(Batch):
             rounds=np.zeros(count, int),
             decisions=np.zeros(count, int),
             clashes=np.zeros(count, int),
+            proposals=np.zeros(count, int),
+            deals=np.zeros(count, int),
+            payments=np.zeros((count, agents)),
             agent_steps=np.zeros(count, int),
             speakers=np.zeros(count, int),
             numbers=np.array([{} for _ in range(count)]),
             walkers=np.full(count, None),
+            bargains=np.full(count, None),
         )
 
 
@@ -58,15 +69,20 @@ class Played(Batch):
     episodes: Episodes
     details: Details
 
+    def earnings_of(self, seats: Sequence[int] | np.ndarray, talk_cost: float = 0.0) -> np.ndarray:
+        """[episode]: the mean return of those agents, with their payments, and less the cost of talk."""
+        paid = replace(self.episodes, returns=self.episodes.returns + self.details.payments)
+        return paid.mean_returns_of(list(seats)) - talk_cost * self.details.offers / self.details.speakers.clip(1)
+
 
 class EpisodeMetrics(EpisodeStatistics):
     def __init__(self, env: BatchedEnv, actor: Actor, filming: Filming) -> None:
         super().__init__(env, actor, filming)
-        self._details = Details.blank(env.copies)
+        self._details = Details.blank(env.copies, len(self.hidden))
 
     def start(self, copies: np.ndarray) -> None:
         super().start(copies)
-        self._details[copies] = Details.blank(len(copies))
+        self._details[copies] = Details.blank(len(copies), len(self.hidden))
 
     def listen(self, record: Record, playing: np.ndarray, at_random: bool) -> None:
         super().listen(record, playing, at_random)
@@ -79,6 +95,11 @@ class EpisodeMetrics(EpisodeStatistics):
         if SETTLED in record.choices:
             claims = inputs.leaves[self.env.spec.observation_layout.first_table]
             details.clashes += clashes_in(claims, inputs.alive, record.choices[SETTLED].sample).numpy() * playing
+        if record.deal is not None:
+            deal = record.deal.numpy()
+            details.proposals += playing & (deal.is_party.sum(1) > 1)
+            details.deals += playing & deal.is_bound.any(1)
+            details.payments += record.rewards[PAYMENT].numpy() * playing[:, None]
 
     def count(self, copies: np.ndarray, acted: np.ndarray, timestep: TimeStep) -> None:
         super().count(copies, acted, timestep)
@@ -99,6 +120,7 @@ class EpisodeMetrics(EpisodeStatistics):
         details.speakers = episodes.present[:, ~self.hidden].sum(1)
         for copy in range(len(episodes.lengths)):
             details.walkers[copy] = self.env.walker_metrics(copy)
+            details.bargains[copy] = self.env.bargain(copy) if copy < BARGAINS else None
         return Played(episodes, details)
 
 
@@ -120,8 +142,6 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
     groups = actor.groups
     lengths = episodes.lengths
     returns = episodes.returns_of(scored) if episodes.present[:, scored].any() else np.zeros(len(lengths))
-    totals = episodes.returns.sum(0).tolist()
-    counts = episodes.present.sum(0).tolist()
     offers = int(details.offers.sum())
     decisions = int(details.decisions.sum())
     summary: dict[str, Any] = {
@@ -131,9 +151,7 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
         "interval": mean_interval(returns),
         "best_return": float(returns.max()),
         "worst_return": float(returns.min()),
-        "returns_by_agent": {
-            agent: total / n for agent, total, n in zip(groups.agents, totals, counts, strict=True) if n
-        },
+        "returns_by_agent": _by_agent(episodes.returns, episodes, groups.agents),
         "length": {"mean": float(lengths.mean()), "min": int(lengths.min()), "max": int(lengths.max())},
         "endings": {
             "terminated": float((details.terminated & ~details.truncated).mean()),
@@ -147,6 +165,10 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
     }
     if actor.spec.has_claims:
         summary["clashes"] = float(details.clashes.mean())
+    if actor.config.deals:
+        summary["deal_rate"] = int(details.deals.sum()) / max(1, int(details.proposals.sum()))
+        summary["payments_by_agent"] = _by_agent(details.payments, episodes, groups.agents)
+        summary["bits_per_step"] += actor.network.dealer.bits * decisions / max(1, int(details.agent_steps.sum()))
     if len(groups.teams) > 1:
         by_team = {team: own for team, seats in groups.teams.items() if len(own := episodes.returns_of(seats))}
         summary["returns_by_team"] = {team: float(own.mean()) for team, own in by_team.items()}
@@ -157,3 +179,19 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
     if walkers := [each for each in details.walkers if each is not None]:
         summary["distance"], summary["fall_rate"] = np.mean(walkers, 0).tolist()
     return summary
+
+
+def gains_over(played: Played, alone: Played, actor: Actor) -> dict[str, dict[str, Any]]:
+    """For each team: what it earns beyond its return in the same episodes without deals, with a 95% interval."""
+    count = min(len(played.episodes.lengths), len(alone.episodes.lengths))
+    gains = {
+        team: played.earnings_of(seats)[:count] - alone.earnings_of(seats)[:count]
+        for team, seats in actor.groups.teams.items()
+    }
+    return {team: {"gain": float(own.mean()), "interval": mean_interval(own)} for team, own in gains.items()}
+
+
+def _by_agent(values: np.ndarray, episodes: Episodes, agents: list[str]) -> dict[str, float]:
+    """The mean of [episode, agent] over the episodes in which each took part."""
+    columns = zip(agents, values.sum(0).tolist(), episodes.present.sum(0).tolist(), strict=True)
+    return {agent: total / count for agent, total, count in columns if count}

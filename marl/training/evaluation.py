@@ -18,7 +18,7 @@ from marl.runs.statistics import Comparison, compare_paired
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.environments import evaluation_environments, labels, selection_environments
-from marl.training.episode_metrics import Played, report
+from marl.training.episode_metrics import BARGAINS, Played, gains_over, report
 from marl.training.playing import UNLIMITED, Allowance, EvaluationPlan
 from marl.viz.camera import Filming
 
@@ -61,13 +61,12 @@ class Evaluation:
         return {team: float(np.mean([table[team] for table in tables if team in table])) for team in teams}
 
     def net_returns(self, seats: Sequence[int] | None = None, env: int | None = None) -> np.ndarray:
-        """[episode]: what those agents earned, less the cost of talk, in one environment or on average over all.
+        """[episode]: what those agents earned and were paid, less the cost of talk, in one environment or over all.
 
         That cost counts, or the best checkpoint would be one from before the team learned to keep quiet.
         """
         net_returns = [
-            each.episodes.mean_returns_of(self.scored if seats is None else list(seats))
-            - self.talk_cost * each.details.offers / each.details.speakers.clip(1)
+            each.earnings_of(self.scored if seats is None else seats, self.talk_cost)
             for each in (self.played if env is None else [self.played[env]])
         ]
         return np.mean([each[: min(map(len, net_returns))] for each in net_returns], 0)
@@ -85,10 +84,21 @@ def evaluation_of(
     for actor, label, environment in zip(actors, labels(environments), environments, strict=True):
         played.append(plan.play(actor, environment))
         figures = report(played[-1], actor, scored_seats(actor, plan.opponents))
+        if plan.is_thorough:
+            figures |= _further_figures(played[-1], actor, environment, plan)
         score = {"score": figures["mean_return"]} if plan.opponents else {}
         reports.append({"env": label, "deterministic": plan.deterministic, **figures, **score})
     scored = scored_seats(actors[0], plan.opponents)
     return Evaluation(reports, played, dict(env_changes), plan.deterministic, scored, plan.config.talk_cost)
+
+
+def _further_figures(played: Played, actor: Actor, environment: Environment, plan: EvaluationPlan) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    if actor.config.deals:
+        figures["over_acting_alone"] = gains_over(played, plan.play(actor.without_deals(), environment), actor)
+    if played.details.bargains[0] is not None:
+        figures["bargains"] = played.details.bargains[:BARGAINS].tolist()
+    return figures
 
 
 class Evaluator(Stateful):
@@ -181,7 +191,7 @@ class Evaluator(Stateful):
         """The closing score."""
         self.actor.load_weights(weights)
         environments = evaluation_environments(self._config, changes)
-        plan = replace(self._closing_plan(steps), deterministic=deterministic)
+        plan = replace(self._closing_plan(steps), deterministic=deterministic, is_thorough=True)
         return evaluation_of([self.actor] * len(environments), environments, plan, changes)
 
     def film(self, like: Evaluation, is_closing: bool = False) -> Evaluation:

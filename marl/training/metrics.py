@@ -11,6 +11,7 @@ from marl.algorithms.updater import to_keep
 from marl.batches import as_tensors
 from marl.policy.actor import Actor
 from marl.policy.groups import AgentGroups
+from marl.policy.negotiation.deals.terms import PAYMENT
 from marl.policy.negotiation.sending import were_sent
 from marl.rollout.rollout import Episodes, Trajectory
 from marl.state import Stateful
@@ -94,6 +95,7 @@ def describe_actions(
     if actor.config.chooses_to_send:
         metrics["talk_rate"] = were_sent(noise)[inputs.alive].float().mean().nan_to_num().item()
     for name, rewards in trajectory.added_rewards.items():
+        rewards = rewards.clip(0) if name == PAYMENT and actor.config.deals else rewards  # or they would add up to 0
         metrics[f"reward/{name}"] = float(rewards.sum() / max(1, alive.sum()))
 
     flat = layout.to_flat(trajectory.actions)

@@ -94,7 +94,7 @@ def _reasons(config: Config, spec: EnvSpec) -> list[tuple[bool, str, str]]:
     kind = find_algorithm(config.algo)
     layout = spec.layout
     alone = len(spec.agents) == 1
-    radio = "topology drop_rate range bits channel_noise delay talk_cost share_observations"
+    talk = "bits channel_noise delay talk_cost share_observations"
     spread = "distribution initial_std"
     unshaped = config.reward_floor is None and config.observation_bonus is None
     return [
@@ -111,14 +111,15 @@ def _reasons(config: Config, spec: EnvSpec) -> list[tuple[bool, str, str]]:
         ),
         (spec.has_claims, "with claims, which have a critic of their own", "pooled_critic swarm_critic"),
         (config.critic is not None, "with your own --critic", "pooled_critic swarm_critic critic_hidden"),
-        (alone, "with one agent", f"{radio} teams reward_split share_parameters agent_ids"),
+        (alone, "with one agent", f"topology drop_rate range {talk} teams reward_split share_parameters agent_ids"),
         (len(set(teams_of(spec.agents, config.teams))) == 1, "with one team", "talk_across_teams rival_noise"),
         (not config.hears_rivals, "unless offers reach rivals", "rival_noise"),
         (not alone and config.env_agents == "one", "on an environment that lists its own agents", "env_agents"),
+        (not (config.rounds or spec.has_claims or config.deals), "with --rounds 0", "topology drop_rate range"),
         (
             not (config.rounds or spec.has_claims),
             "with --rounds 0",
-            f"{radio} message_size reviser talk_across_teams most_rounds",
+            f"{talk} message_size reviser talk_across_teams most_rounds",
         ),
         (config.protocol != "negotiate", "under a protocol that has no proposals to blend", "anneal_mean anneal_std"),
         (max(config.rounds, config.most_rounds or 0) < 2, "with fewer than two --rounds", "anneal_mean anneal_std"),

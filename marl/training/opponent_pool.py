@@ -11,7 +11,7 @@ from marl.errors import UsageError
 from marl.policy.actor import Actor
 from marl.policy.transplant import transplant
 from marl.runs.checkpoints import most_crowded
-from marl.runs.opponents import Opponent, seat_opponents
+from marl.runs.opponents import Opponent, freeze_those_heard, seat_opponents
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 
@@ -31,7 +31,12 @@ class OpponentPool(Stateful):
         if config.self_play and len(self._learners) < 2:
             raise UsageError("--self-play needs two teams that learn. See --teams.")
         outside = [seat for each in opponents if not each.is_heard for seat in each.seats_in(actor)]
-        actor.unlearned = [actor.spec.agents[seat] for seat in outside]
+        actor.unlearned = [actor.spec.agents[seat] for seat in dict.fromkeys(outside)]
+        if config.deals and len(actor.spec.agents) - len(actor.unlearned) < 2:
+            raise UsageError(
+                "--deals needs two agents that can make them. An opponent can only if it is a run with deals."
+            )
+        freeze_those_heard(actor, opponents)
         self._pool: dict[str, dict[str, np.ndarray]] = {}  # by step
         self._rng = np.random.default_rng(derive_seed(config.seed, Purpose.SELF_PLAY))
         self._past, self._present = (copy.deepcopy(actor) if config.self_play else actor for _ in range(2))

@@ -54,6 +54,8 @@ class EvaluationPlan:
     opponents: Sequence[Opponent] = ()
     sampling: Sequence[int] = ()  # seats that sample, even if the rest are greedy
     allowance: Allowance = UNLIMITED
+    at_once: int | None = None  # episodes that are played side by side, if not the usual number
+    is_thorough: bool = False  # an evaluation also reports what takes more play, or much room
     # By environment, as that is found out. Plans that share this need to find it out only once.
     follow_seeds: dict[str, bool] = field(default_factory=dict)
     checked: set[str] = field(default_factory=set)  # those of them that have also been played in turn
@@ -82,18 +84,18 @@ class EvaluationPlan:
                 return self.play(actor, environment)
         return played
 
-    def in_batches(self, actor: Actor, environment: Environment, at_once: int | None = None) -> Iterator[Played]:
+    def in_batches(self, actor: Actor, environment: Environment) -> Iterator[Played]:
         """Yields each batch of episodes once they are over."""
         options = BatchOptions.like(actor.spec, episode_limit=self.config.episode_limit, state=False)
         if is_batched(environment[0]):
-            return self._side_by_side(actor, environment, options, at_once or AT_ONCE_IF_BUILT_IN)
+            return self._side_by_side(actor, environment, options, self.at_once or AT_ONCE_IF_BUILT_IN)
         # A run with one copy may have it because no second can be open.
         if (
             self.config.copies > 1
             and self.episodes >= FEWEST_SIDE_BY_SIDE
             and self._follows_seeds(environment, options)
         ):
-            return self._side_by_side(actor, environment, options, at_once or AT_ONCE)
+            return self._side_by_side(actor, environment, options, min(self.at_once or AT_ONCE, AT_ONCE))
         return self._in_turn(actor, environment, options)
 
     def _follows_seeds(self, environment: Environment, options: BatchOptions) -> bool:

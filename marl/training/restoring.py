@@ -8,7 +8,7 @@ from typing import Any
 
 from marl.config.files import exactly, fingerprint_in, inexact_in, to_toml, toml_of
 from marl.config.layers import RESUME_SETTINGS, flag
-from marl.config.settings import ARGUMENTS, Config, PolicyConfig
+from marl.config.settings import ARGUMENTS, Config, PolicyConfig, each_opponent
 from marl.envs.spec import EnvSpec, reading_of
 from marl.errors import UsageError, say
 from marl.policy.actor import ActorNetwork
@@ -62,8 +62,9 @@ def config_to_resume(
                 f"On resuming, {flag(name)} only says where the run's own code is now. "
                 f"For another, start a new run with --init-from {folder}."
             )
-    for number, (team, who) in enumerate(written.opponent.items()):
-        if has_copy(folder, number) and given.get("opponent", written.opponent)[team] != who:
+    named = zip(each_opponent(written.opponent), each_opponent(given.get("opponent", written.opponent)), strict=True)
+    for number, (then, now) in enumerate(named):
+        if has_copy(folder, number) and then != now:
             raise _cannot_change("opponent", folder)
     config = build_config({"config": folder / "config.toml", **settings})
     inexact = inexact_in(folder / "config.toml")
@@ -119,8 +120,8 @@ def _exact_part(tables: Iterable[Mapping[str, Any]], inexact: list[str]) -> str:
 def _same_but_moved(old: Any, new: Any) -> bool:
     if isinstance(old, dict):
         return list(old) == list(new) and _same_but_moved(tuple(old.values()), tuple(new.values()))
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_same_but_moved, old, new))
+    if isinstance(old, tuple | list):
+        return type(new) is type(old) and len(old) == len(new) and all(map(_same_but_moved, old, new))
     return old == new or (is_code(old) and is_code(new))
 
 

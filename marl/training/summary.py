@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from marl import references
-from marl.config.settings import RUN_FIELDS
-from marl.runs.wording import in_words, score_of
+from marl.config.settings import RUN_FIELDS, each_opponent
+from marl.runs.wording import deals_in_words, in_words, score_of
 from marl.training.console import in_columns
 from marl.training.environments import evaluation_environments, labels, selection_environments
 from marl.training.trainer import Training
@@ -26,7 +26,9 @@ def opening(training: Training) -> dict[str, str]:
     where = f"in each of {config.workers} workers" if config.workers else "in this process"
     if config.cluster is not None:
         where = f"in each of {config.workers} Ray actors" if config.workers > 1 else "in a Ray actor"
-    opponents = [f"{references.describe(who)} plays {team}" for team, who in config.opponent.items()]
+    opponents = list(
+        dict.fromkeys(f"{references.describe(who)} plays {team}" for team, who in each_opponent(config.opponent))
+    )
     opponents += ["each team's earlier weights"] * config.self_play
     backend = " by Machin" if config.backend == "machin" else ""
     protocol = f"{references.describe(config.protocol)}, " * (config.protocol != "negotiate")
@@ -41,6 +43,7 @@ def opening(training: Training) -> dict[str, str]:
         "teams": ", ".join(f"{name} ({len(members)})" for name, members in teams.items()) if len(teams) > 1 else "one",
         **({"opponents": ", ".join(opponents)} if opponents else {}),
         **({"between teams": _between_teams(config.rival_noise)} if config.hears_rivals and len(teams) > 1 else {}),
+        **({"deals": _deals(config.payments)} if config.deals else {}),
         "topology": "those whose claims overlap" if actor.spec.has_claims else topology,
         **({"channel": radio_of(config.values)} if _impaired(config.values) else {}),
         "negotiation": f"{protocol}rounds {rounds}, message size {config.message_size}, {memory}",
@@ -49,6 +52,10 @@ def opening(training: Training) -> dict[str, str]:
         "device": str(actor.device),
         "run folder": f"{training.path}, from step {training.steps:,}" if training.steps else str(training.path),
     }
+
+
+def _deals(payments: float) -> str:
+    return "bind if all accept" + f", with payments of up to {payments:g}" * bool(payments)
 
 
 def _between_teams(noise: float) -> str:
@@ -76,6 +83,7 @@ def closing(training: Training, seconds_spent: float, result: Mapping[str, Any],
         rows["stopped"] = training.stopped_because
     if len(reports) == 1:
         rows |= {name: words for name, words in in_words(reports[0]).items() if name.startswith("team ")}
+        rows |= deals_in_words(reports[0])
     whose = f"the {result['checkpoint']} checkpoint's mean over {reports[0]['episodes']} new episodes"
     if training.evaluator.has_rivals and len(reports) == 1:  # their mean would say nothing of a zero-sum game
         rows["scores"] = f"each team's is {whose}"

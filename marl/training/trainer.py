@@ -67,7 +67,10 @@ class Training:
         self.stopped_because = ""
         self.is_over = False
         self.reopened = False  # its last checkpoint says that it is over, and it has a new budget
-        self._savable = all(map(is_batched, config.env))
+        # Nobody can save what is inside the user's own environment, or inside an opponent that keeps state.
+        self._savable = all(map(is_batched, config.env)) and not any(
+            each.keeps_state for each in opponent_pool.opponents
+        )
         self._mid_batch = False
         self._unclaimed: dict[str, Any] = {}
 

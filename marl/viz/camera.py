@@ -109,7 +109,9 @@ class Camera:
         self._env = env
         self._actor = actor
         self._filming = filming
-        links = len(actor.spec.agents) * actor.network.exchange.slots * (actor.config.rounds > 0)
+        links = (
+            len(actor.spec.agents) * actor.network.exchange.slots * (actor.config.rounds > 0 and not actor.config.deals)
+        )
         self._caption = Caption(env.spec, links, actor.config.rounds > 0) if filming.strip else None
         self._draws_later = env.draws_poses and not filming.traces
         self.rolling: dict[int, Clip | Footage] = {}  # by copy

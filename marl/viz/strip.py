@@ -30,6 +30,7 @@ LEAST_PANEL = 46
 WIDEST_PANEL = 150
 MARGIN = 6
 ROWS = ("proposed", "decided", "message", "offers")  # of the columns
+WHY_NOT = {"refuses": "{} refuses", "forbidden": "{} cannot do that", "lost": "{} is out of touch"}
 LABEL_PADDING = 4  # around a label's letters, with the gap to the next label
 MOST_LETTERS = 24  # of a shortened name, which is about what the widest panel holds
 MOST_WIRES = 20  # any more would be a tangle
@@ -110,6 +111,8 @@ def draw_strip(width: int, spec: EnvSpec, trace: Trace, title: str, remark: str,
         _draw_panels(pen, spec, trace)
     else:
         remark = _draw_columns(pen, spec, trace) or ("" if trace else remark)  # which then tells of the panels
+    if _has_deals(trace):
+        remark = _outcome_of_the_deal(trace)
     pen.text(MARGIN, 3, title, INK)
     if _lettering(title).width + _lettering(remark).width + 3 * MARGIN < width:
         pen.text(width - MARGIN - _lettering(remark).width, 3, remark, FAINT)
@@ -124,7 +127,10 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
     half = (pitch - MARGIN) / 2
     entries = spec.layout.in_use.sum(1) + spec.layout.exists.sum((1, 2))
     wires = {"yields to": [LOST]} if spec.has_claims else {"heard": [FAINT], "lost": [LOST]}
-    _draw_legend(pen, {"action": COLOURS[: entries.max()], "message -1 to 1": [LOW, GRID, HIGH], **wires})
+    if has_deals := _has_deals(trace):
+        _draw_legend(pen, {"alone": COLOURS[: entries.max()], "chair": [HIGH], "accepts": [HEARD], "does not": [LOST]})
+    else:
+        _draw_legend(pen, {"action": COLOURS[: entries.max()], "message -1 to 1": [LOW, GRID, HIGH], **wires})
     labels = _labels(tuple(spec.agents), pitch)
     for seat, (agent, middle) in enumerate(middles.items()):
         pen.box(middle - half, TOP, middle + half, BOTTOM, PANEL)
@@ -132,6 +138,9 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
         if (own := trace.get(agent)) is None:
             continue
         _draw_proposals(pen, _centred(own["proposals"], spec, seat), middle, half - 6)
+        if has_deals:
+            _draw_clause(pen, agent, own["deal"], middles, half)
+            continue
         pen.values(middle - half, BOTTOM + 2, middle + half, MESSAGES, _messages(own))
         if spec.has_claims:
             if own["yielded_to"] is not None:
@@ -144,9 +153,48 @@ def _draw_panels(pen: _Pen, spec: EnvSpec, trace: Trace) -> None:
                 pen.dot(middle - np.sign(middle - middles[speaker]) * pitch * 0.19, WIRES + 7, 2, LOST)
 
 
+def _has_deals(trace: Trace) -> bool:
+    return any("deal" in own for own in trace.values())
+
+
+def _draw_clause(
+    pen: _Pen, agent: str, deal: Mapping[str, Any] | None, middles: Mapping[str, float], half: float
+) -> None:
+    """What it was asked to do and offered, in the colour of its vote. An arrow leads from whoever would pay."""
+    if deal is None:
+        return
+    middle = middles[agent]
+    if deal["chair"] == agent:
+        pen.box(middle - half, TOP - 3, middle + half, TOP - 1, HIGH)
+    action = " ".join(f"{value:.2g}" for value in np.ravel(deal["action"]))
+    payment = f"{deal['payment']:+.2g}" if deal["payment"] else ""
+    wordings = (f"do {action}, get {payment}" if payment else f"do {action}", f"{action} {payment}", payment, "")
+    words = next(each for each in wordings if _room_for(each) <= 2 * half + MARGIN)
+    pen.box(middle - half, BOTTOM + 1, middle + half, MESSAGES + 1, HEARD if deal["vote"] == "accepts" else LOST)
+    pen.text(middle - _font().getlength(words) / 2, BOTTOM, words, PAPER)
+    if deal["payment"] and deal["chair"] != agent:
+        ends = middles[deal["chair"]], middle
+        _draw_wire(
+            pen, *(ends if deal["payment"] > 0 else ends[::-1]), 2 * half + MARGIN, HIGH if deal["binds"] else GRID
+        )
+
+
+def _outcome_of_the_deal(trace: Trace) -> str:
+    deals = {agent: own["deal"] for agent, own in trace.items() if own["deal"]}
+    for agent, deal in deals.items():
+        if deal["vote"] != "accepts":
+            return f"no deal: {WHY_NOT[deal['vote']].format(agent)}"
+    return f"{next(iter(deals.values()))['chair']}'s deal binds" if deals else "no deal"
+
+
 def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
     """Draw a column for each agent. Returns a remark if some do not fit, or else ""."""
-    rows = (*ROWS[:-1], "contests") if spec.has_claims else ROWS
+    counted, good, bad, count = "offers", "heard", "lost", _offers
+    if spec.has_claims:
+        counted, good, bad, count = "contests", "won", "yielded", _contests
+    elif _has_deals(trace):
+        counted, good, bad, count = "votes", "accepts", "does not", _votes
+    rows = (*ROWS[:-1], counted)
     start = MARGIN + max(_lettering(name).width for name in rows) + 3
     room = pen.width - start - MARGIN
     shown = spec.agents[:room]
@@ -155,11 +203,10 @@ def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
     labels = _labels(tuple(shown), pitch)
     label_width = max(map(_room_for, labels))
     labelled_every = math.ceil(label_width / pitch)
-    good, bad = ("won", "yielded") if spec.has_claims else ("heard", "lost")
     _draw_legend(pen, {"values -1 to 1": [LOW, GRID, HIGH], good: [HEARD], bad: [LOST]})
     for top, name in zip(edges, rows, strict=False):
         pen.text(MARGIN, top + 2, name, FAINT)
-    tallies = _contests(trace) if spec.has_claims else _offers(trace)
+    tallies = count(trace)
     most = max([1, *map(sum, tallies.values())])
     for seat, agent in enumerate(shown):
         left = start + pitch * seat
@@ -172,7 +219,7 @@ def _draw_columns(pen: _Pen, spec: EnvSpec, trace: Trace) -> str:
         proposals = _centred(own["proposals"], spec, seat)
         for top, values in zip(edges, (proposals[:1], proposals[-1:], _messages(own)), strict=False):
             pen.values(left, top, right, top + edges[1] - TOP - 3, values.T)
-        heard, lost = ((edges[1] - TOP - 3) * count / most for count in tallies[agent])
+        heard, lost = ((edges[1] - TOP - 3) * each / most for each in tallies[agent])
         for low, high, colour in ((0, heard, HEARD), (heard, heard + lost, LOST)):
             if high > low:
                 pen.box(left, WIRES - 3 - high, right, WIRES - 3 - low, colour)
@@ -188,6 +235,11 @@ def _contests(trace: Trace) -> dict[str, tuple[int, int]]:
     """How many each agent won, and whether it yielded."""
     wins = Counter(own["yielded_to"] for own in trace.values())
     return {agent: (wins[agent], own["yielded_to"] is not None) for agent, own in trace.items()}
+
+
+def _votes(trace: Trace) -> dict[str, tuple[int, int]]:
+    votes = {agent: own["deal"] and own["deal"]["vote"] for agent, own in trace.items()}
+    return {agent: (vote == "accepts", vote not in ("accepts", None)) for agent, vote in votes.items()}
 
 
 def _centred(proposals: list, spec: EnvSpec, seat: int) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Every round of one step, as plain data."""
 
+import dataclasses
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from marl.envs.spec import EnvSpec
@@ -12,6 +14,7 @@ from marl.nn import Actor, ActorInput, ActorOutput, Noise
 from marl.policy.memory import State
 from marl.policy.negotiation.claims.contest import Contest
 from marl.policy.negotiation.claims.outcomes import contests_in
+from marl.policy.negotiation.deals.terms import Terms
 from marl.policy.negotiation.sending import were_sent
 
 
@@ -37,6 +40,8 @@ def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput
         fields["messages"] = torch.stack(output.offers, 2)[..., exchange.proposed : exchange.offer_size]
         fields["heard"] = torch.stack(output.audible, 2)  # [copy, agent, round, slot]
         fields["lost"] = torch.stack(output.expected, 2) & ~fields["heard"]
+    if output.deal is not None:
+        fields |= vars(output.deal)
     if unused := noise.rates.shape[2] - len(output.offers):  # all of a film's records must have one shape
         for name in fields.keys() & {"proposals", "messages", "heard", "lost"}:
             fields[name] = torch.cat([fields[name], fields[name][:, :, [-1] * unused]], 2)
@@ -84,7 +89,37 @@ def trace_of(spec: EnvSpec, record: np.void) -> dict[str, dict[str, Any]]:
             own |= {name: record[name][i].item() for name in ("proposed", "asked_for", "granted")}
             own["bids"] = record["bids"][i, real[i]].tolist()
             own["yielded_to"] = agents[winner] if (winner := record["yielded_to"][i]) >= 0 else None
+        if "is_chair" in (record.dtype.names or ()):
+            traces[agents[i]]["deal"] = _deal_in(spec, record, i)
     return traces
+
+
+def _deal_in(spec: EnvSpec, record: np.void, seat: int) -> dict[str, Any] | None:
+    if not record["is_party"][seat] or record["is_party"].sum() < 2:
+        return None
+    terms = Terms(*(record[field.name][None] for field in dataclasses.fields(Terms)))
+    vote = vote_in_words(*(record[name][seat] for name in ("delivered", "is_allowed", "accepts")))
+    return clause_of(spec, terms, seat, vote, bool(record["is_bound"][seat]))
+
+
+def clause_of(spec: EnvSpec, terms: Terms, seat: int, vote: str, binds: bool) -> dict[str, Any]:
+    """What a deal means for one of its parties. The `terms` have one row, in numpy."""
+    action = spec.layout.to_flat(terms.actions)[0, seat, spec.layout.has_entry[seat]]
+    return {
+        "chair": spec.agents[terms.is_chair.argmax()],
+        "action": int(action[0]) if isinstance(spec.action_spaces[seat], spaces.Discrete) else action.tolist(),
+        "payment": float(terms.payments[0, seat]),
+        "vote": vote,
+        "binds": binds,
+    }
+
+
+def vote_in_words(delivered: bool, is_allowed: bool, accepts: bool) -> str:
+    if not delivered:
+        return "lost"
+    if not is_allowed:
+        return "forbidden"
+    return "accepts" if accepts else "refuses"
 
 
 def _contenders(claims: np.ndarray) -> list[list[int]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import marl
 from marl import references
-from marl.config.settings import Config
+from marl.config.settings import Config, each_opponent
 from marl.errors import UsageError
 from marl.references import siblings
 
@@ -47,7 +47,7 @@ class Parcel:
 
 def _code_in(config: Config) -> Iterator[str]:
     parts = (config.algo, config.topology, config.critic, config.observation_bonus, *config.own_modules.values())
-    parts += tuple(who for who in config.opponent.values() if ".py:" in str(who))
+    parts += tuple(who for _, who in each_opponent(config.opponent) if ".py:" in str(who))
     for value in (*config.env, *config.eval_env, *parts):
         if isinstance(value, str) and ":" in value and value.rpartition(":")[2].replace(".", "_").isidentifier():
             yield value

@@ -12,6 +12,7 @@ from marl.config.settings import PolicyConfig
 from marl.policy.groups import AgentGroups
 from marl.policy.negotiation.channel import EXACT, DelayLine, Quantiser
 from marl.policy.negotiation.protocols import Proposal, Protocol, Shape, find_protocol
+from marl.policy.negotiation.protocols.ensemble import Ensemble
 from marl.policy.negotiation.rounds import ActorOutput, Noise, Rounds
 from marl.policy.negotiation.sending import Gate
 from marl.policy.negotiation.topology import Neighbours, make_topology
@@ -36,14 +37,16 @@ class Exchange(Rounds):
         self.delay = config.delay if config.rounds else 0
         self.hears_rivals = config.hears_rivals
         self.reader = reader
-        self.topology = make_topology(config.topology, groups.as_one_team() if config.talk_across_teams else groups)
+        speakers = groups.as_one_team() if config.talk_across_teams else groups
+        self.topology = make_topology(config.topology, speakers, may_name_rivals=config.deals)
         self.slots = self.topology.slots
         self.register_buffer("team_of", torch.as_tensor(groups.team_of), persistent=False)
 
         self._shared = embeddings * config.share_observations if reader is None else reader.width  # sent with an offer
         beside = (self._shared if reader is None else reader.size) + self.hears_rivals
         shape = Shape(embeddings, actions, beside, self.slots, self.topology.ordered)
-        self.protocol: Protocol = find_protocol(config.protocol)(groups, config, shape)
+        members = [find_protocol(config.protocol)(groups, config, shape) for _ in range(config.ensemble)]
+        self.protocol: Protocol | Ensemble = members[0] if config.ensemble == 1 else Ensemble(members)
         self.proposed = self.protocol.proposed  # values of an offer that are a proposal; a message follows them
         self.offer_size = self.proposed + config.message_size
         self.width = self.offer_size + self._shared

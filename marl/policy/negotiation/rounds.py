@@ -14,6 +14,7 @@ from marl.config.settings import PolicyConfig
 from marl.policy.groups import AgentGroups
 from marl.policy.mechanisms import Choice
 from marl.policy.negotiation.channel import Channel, Quantiser
+from marl.policy.negotiation.deals.terms import Deal, Lots
 from marl.policy.negotiation.protocols import Proposal
 
 LEAST_RATE = 0.01  # a round at a lower one is not worth taking
@@ -33,6 +34,8 @@ class Noise(Batch):
     choices: dict[str, Array] = field(default_factory=dict)  # that decides each named choice: [copy, agent, ...]
     private: Array = None  # [copy, agent, 1], from 0 to 1, under --private-input
     whims: Array = None  # [copy, agent, option, 2], when claims are explored: on its ranking, and on its bids
+    lots: Lots | None = None  # under deals
+    member: Array = None  # [copy, agent, member], one-hot: of an ensemble, for an episode that starts now
 
 
 @dataclass
@@ -43,6 +46,8 @@ class ActorOutput:
     choices: dict[str, Choice] = field(default_factory=dict)  # whatever is sampled beside the action
     rates: Array = None  # those of the noise, but zero once the proposals have stopped moving
     bids: Tensor | None = None  # [copy, agent, option], under claims
+    known: Tensor | None = None  # [copy, agent, feature], under deals: what an agent proposes and votes from
+    deal: Deal | None = None
     send_logits: Tensor | None = None  # [copy, agent, round], under a talk cost
     proposals: list[Proposal] = field(default_factory=list)  # what the round began with
     offers: list[Tensor] = field(default_factory=list)  # as they went out: [copy, agent, value]

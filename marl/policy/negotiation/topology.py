@@ -109,10 +109,11 @@ def settle(topology: Any, agents: Sequence[str]) -> str | dict[str, list[str]]:
     return table
 
 
-def make_topology(topology: Any, groups: AgentGroups) -> Fixed | Nearest:
+def make_topology(topology: Any, groups: AgentGroups, may_name_rivals: bool = False) -> Fixed | Nearest:
+    """Of teammates. A table that `may_name_rivals` has them for the sake of deals, and here they are left out."""
     topology = settle(topology, groups.agents)
     if isinstance(topology, dict):
-        return Fixed(_from_names(topology, groups))
+        return Fixed(_from_names(topology, groups, may_name_rivals))
     if needs_positions(topology):
         return Nearest(int(topology.partition(":")[2]), groups)
     heard: list[list[int]] = [[] for _ in groups.agents]
@@ -124,9 +125,11 @@ def make_topology(topology: Any, groups: AgentGroups) -> Fixed | Nearest:
     return Fixed(heard, ordered=topology != "full")
 
 
-def _from_names(table: dict[str, list[str]], groups: AgentGroups) -> list[list[int]]:
+def _from_names(table: dict[str, list[str]], groups: AgentGroups, may_name_rivals: bool) -> list[list[int]]:
     seats = {agent: seat for seat, agent in enumerate(groups.agents)}
     heard = [[seats[other] for other in table.get(agent, [])] for agent in seats]
+    if may_name_rivals:
+        return [[other for other in heard[seat] if own[other]] for seat, own in enumerate(groups.teammates())]
     for agent, others in enumerate(heard):
         for other in others:
             if groups.team_of[other] != groups.team_of[agent]:

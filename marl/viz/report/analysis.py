@@ -28,6 +28,7 @@ _FIGURES = {
     "readable": "The share of each observed value's variance that can be read from what its agent says",
     "attention": "Mean weights of attention: on an agent's own past and, if windows are shared, on each speaker's",
     "contests": "How often each agent gave up what it had proposed, and to whom",
+    "deals": "For each chair: how often each party refuses its terms, and what each receives in a deal that binds",
 }
 
 
@@ -47,6 +48,8 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
         )
         wins = np.sum(contests["yields"], 0)
         rows["most contests won"] = ", ".join(f"{result['agents'][i]} {wins[i]}" for i in np.argsort(-wins)[:3])
+    if deals := result.get("deals"):
+        rows |= _deals_in_words(deals, result["agents"])
     if "returns" not in result:
         return rows
     rows["offers are used"] = (
@@ -71,6 +74,31 @@ def in_words(result: Mapping[str, Any]) -> dict[str, str]:
             scores = (f"{words.format(**each)}{_of(team, each)['mean_return']:.4g}" for each in result[key])
             rows[_labelled(team, name)] = ", ".join(scores)
     return rows
+
+
+def _deals_in_words(deals: Mapping[str, Any], agents: list[str]) -> dict[str, str]:
+    rows = {"deals": f"{deals['deal_rate']:.0%} of proposals bind"}
+    for seat, (chair, proposals) in enumerate(deals["proposals"].items()):
+        if proposals:
+            terms = proposals[0]
+            clauses = ", ".join(
+                _clause(agent, action, terms["payments"][agent]) for agent, action in terms["actions"].items()
+            )
+            rows[f"{chair} proposes"] = f"{terms['share']:.0%} of the time, that {clauses}"
+            refusals = [
+                f"{agent} {share:.0%}" for agent, share in zip(agents, deals["refusals"][seat], strict=True) if share
+            ]
+            rows[f"{chair} is refused by"] = ", ".join(refusals) or "nobody"
+    for team, own in deals["over_acting_alone"].items():
+        rows[f"{team} gains"] = "{:+.4g} over acting alone (95% interval {:.4g} to {:.4g})".format(
+            own["gain"], *own["interval"]
+        )
+    return rows
+
+
+def _clause(agent: str, action: list[float], payment: float) -> str:
+    money = f" and {'gets' if payment > 0 else 'pays'} {abs(payment):.3g}" if payment else ""
+    return f"{agent} does {' '.join(f'{value:g}' for value in action)}{money}"
 
 
 def _teams(result: Mapping[str, Any]) -> list[str | None]:
@@ -105,11 +133,13 @@ def write_figures(result: Mapping[str, Any], folder: Path) -> None:
 
 
 def _charts(result: Mapping[str, Any]) -> list[Chart]:
-    drawers = zip(_FIGURES.items(), (_returns, _radio, _influence, _readable, _attention, _contests), strict=True)
+    drawers = zip(
+        _FIGURES.items(), (_returns, _radio, _influence, _readable, _attention, _contests, _deals), strict=True
+    )
     return [
         Chart(name, title, functools.partial(draw, result=result), (LARGE[0], 2.9))
         for (name, title), draw in drawers
-        if (name if name in ("attention", "contests") else "returns") in result
+        if (name if name in ("attention", "contests", "deals") else "returns") in result
     ]
 
 
@@ -157,6 +187,23 @@ def _contests(figure: Any, result: Mapping[str, Any]) -> None:
     axes = _heat_map(figure, yields, result["agents"], max(np.max(yields), 1), "times")
     axes.set_xticks(range(len(result["agents"])), result["agents"], rotation=45, ha="right")
     axes.set(xlabel="won", ylabel="yielded")
+
+
+def _deals(figure: Any, result: Mapping[str, Any]) -> None:
+    deals = result["deals"]
+    agents = result["agents"]
+    tables = [(deals["refusals"], "Blues", 0, 1, "share refused")]
+    if most := np.abs(deals["payments"]).max():
+        tables.append((deals["payments"], "PuOr", -most, most, "payment received"))
+    for axes, (values, colours, low, high, unit) in zip(
+        figure.subplots(1, len(tables), squeeze=False)[0], tables, strict=True
+    ):
+        figure.colorbar(
+            axes.imshow(values, colours, aspect="auto", interpolation="nearest", vmin=low, vmax=high), label=unit
+        )
+        axes.set_xticks(range(len(agents)), agents, rotation=45, ha="right")
+        axes.set_yticks(range(len(agents)), agents)
+        axes.set(xlabel="party", ylabel="chair")
 
 
 def _readable(figure: Any, result: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from marl.runs.wording import in_words
 from marl.viz import views
 from marl.viz.charts import COLOURS, LARGE, Series, curves, shares
+from marl.viz.frontiers import frontiers
 from marl.viz.recordings import list_gifs
 from marl.viz.report import analysis
 from marl.viz.report.markup import Grid, Markup, Page, Shown, Table, address, pictured, tag
@@ -21,6 +22,7 @@ _ONE_LINE_CHARTS = {
     "kl": "KL from the acting policy",
     "action/saturation": "Share of actions at a bound",
     "talk_rate": "Share of offers sent",
+    "eval_deal_rate": "Share of proposals that bind, in evaluation",
     "stage": "Curriculum stage",
 }
 _FAMILIES = {
@@ -90,13 +92,14 @@ def _curves(record: Record) -> list[Grid]:
     return [Grid(large), Grid(small, wide=False)] if large or small else []
 
 
-def _evaluations(record: Record) -> list[Markup | Table]:
-    parts: list[Markup | Table] = []
+def _evaluations(record: Record) -> list[Markup | Table | Grid]:
+    parts: list[Markup | Table | Grid] = []
     if record.result:
         name = record.result.get("checkpoint", "best")
         step = record.result["step"]
         parts.append(tag("p", f"The {name} checkpoint, of step {step:,}, on seeds that did not choose it."))
         parts += [Table("score", list(in_words(report).items()), data=[report]) for report in record.reports]
+        parts += [Grid([frontiers(report["bargains"])]) for report in record.reports if "bargains" in report]
     if record.evaluations:
         rows = list(map(_evaluation_row, record.evaluations))
         columns = list(dict.fromkeys(name for row in rows for name in row))

@@ -32,6 +32,8 @@ _FIXED = {
     "proposer": (None, _OWN_PROTOCOL),
     "reviser": (None, _OWN_PROTOCOL),
     "share_observations": (False, _OWN_PROTOCOL),
+    "ensemble": (1, _OWN_PROTOCOL),
+    "deals": (False, "a chair's terms could give one resource to two agents"),
     "delay": (0, "an offer that comes late cannot prevent a clash"),
     "talk_cost": (0, "an agent that keeps quiet cannot prevent a clash"),
     "action_repeat": (1, "an action that is repeated would take resources that nobody has settled"),

@@ -1,0 +1,1 @@
+"""Bargaining over several issues, by alternating offers."""
