@@ -10,7 +10,9 @@ python experiments/bargaining.py league RUN... [--winners]
 
 import argparse
 import copy
+import importlib.util
 import random
+import sys
 import tempfile
 
 import numpy as np
@@ -20,6 +22,8 @@ import marl
 
 SCENARIOS = 20
 STEPS = 50  # in each of which both sides make an offer
+# Of the Automated Negotiation League of 2024, with their modules in anl-agents 0.2.
+WINNERS = {"Shochan": "takafam.shochan", "UOAgent": "team_moto.uoagent"}
 
 
 def items(instances, doubt, seed):
@@ -56,6 +60,13 @@ def without_reservation(ufun):
     return shown
 
 
+def winners():
+    """Without the package's own imports. They load the third winner's network, which Keras 3.16 cannot read."""
+    for name in ("anl_agents", "anl_agents.anl2024"):
+        sys.modules.setdefault(name, importlib.util.module_from_spec(importlib.util.find_spec(name)))
+    return [getattr(importlib.import_module(f"anl_agents.anl2024.{module}"), name) for name, module in WINNERS.items()]
+
+
 def league(run, with_winners, seed):
     from negmas import sao
     from negmas.tournaments.neg import cartesian_tournament
@@ -63,21 +74,18 @@ def league(run, with_winners, seed):
     from marl.integrations.negmas import Negotiator
 
     rivals = [sao.BoulwareTBNegotiator, sao.ConcederTBNegotiator, sao.LinearTBNegotiator, sao.MiCRONegotiator]
-    if with_winners:
-        from anl_agents import get_agents
-
-        rivals += get_agents(2024, winners_only=True)
+    rivals += winners() if with_winners else []
     random.seed(seed)
     np.random.seed(seed)
     scenarios = list(map(scenario, range(SCENARIOS)))
-    # By the rules of the 2024 league, each is shown the other's utilities. Only its winners read them.
+    # By the rules of the 2024 league, which its winners need, each is shown the other's utilities.
     shown = [tuple({"opponent_ufun": without_reservation(ufun)} for ufun in each.ufuns[::-1]) for each in scenarios]
     results = cartesian_tournament(
         competitors=[Negotiator, *rivals],
         competitor_params=[{"run": run}, *[{}] * len(rivals)],
         competitor_names=["marl", *(kind.__name__ for kind in rivals)],
         scenarios=scenarios,
-        private_infos=shown,
+        private_infos=shown if with_winners else None,
         n_steps=STEPS,
         rotate_ufuns=False,
         self_play=False,
@@ -92,7 +100,8 @@ def league(run, with_winners, seed):
     errors = scores.groupby("strategy").has_error.mean()
     for name, own in scores.groupby("strategy").utility:
         print(f"{run}: {name} {own.mean():.3f} (error {own.sem():.3f}); {errors[name]:.0%} ended in an exception")
-    return scores
+    ours = scores[scores.strategy == "marl"].groupby("partners").utility.mean()
+    print(f"{run}: marl against", ", ".join(f"{name} {mean:.3f}" for name, mean in ours.items()), flush=True)
 
 
 if __name__ == "__main__":

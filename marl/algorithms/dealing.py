@@ -60,12 +60,6 @@ def dealings_of(actor: Actor, trajectory: Trajectory, advantages: Tensor, rng: n
     )
 
 
-def measure_stakes(actor: Actor, advantages: Tensor) -> None:
-    """Agents that pay each other have one currency, and so one unit."""
-    pooled = advantages.reshape(-1, 1).expand(-1, advantages.shape[1])
-    actor.network.dealer.judge.stakes.update((pooled if actor.config.payments else advantages) * actor.learning)
-
-
 def judging_loss(actor: Actor, known: Tensor, seen: Features, dealings: Dealings) -> Tensor:
     """Squared errors: of the usual advantage, and of what the actions played and the lack of a deal added to that."""
     judge = actor.network.dealer.judge

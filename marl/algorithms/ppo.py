@@ -19,7 +19,7 @@ from marl.algorithms import persuasion
 from marl.algorithms.advantages import advantages_of, values_along, with_contenders
 from marl.algorithms.base import OnPolicy
 from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
-from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss, measure_stakes
+from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.updater import Losses, Metrics
@@ -217,13 +217,19 @@ class PPO(OnPolicy):
 
     def _with_dealings(self, batch: PPOBatch, trajectory: Trajectory, in_reward_units: Tensor) -> PPOBatch:
         """An action that was taken alone is compared with others that were, and not with deals."""
-        measure_stakes(self.actor, in_reward_units)
+        self._measure_stakes(in_reward_units)
         dealings = dealings_of(self.actor, trajectory, in_reward_units, self.rng)
         alone = batch.features.alive & ~dealings.is_bound
         advantages = batch.advantages.clone()
         for team in self.actor.groups.teams.values():
             advantages[:, team] = standardised(advantages[:, team], alone[:, team])
         return replace(batch, advantages=advantages, dealings=dealings)
+
+    def _measure_stakes(self, advantages: Tensor) -> None:
+        """Agents that pay each other have one currency, and so one unit."""
+        if self.config.payments:
+            advantages = advantages.reshape(-1, 1).expand(-1, advantages.shape[1])
+        self.actor.network.dealer.judge.stakes.update(advantages)
 
     def _values(
         self, trajectory: Trajectory, features: Features, next_inputs: ActorInput

@@ -74,6 +74,9 @@ class BestResponse(PPO):
     def _measure_inputs(self, trajectory: Trajectory) -> None:
         """The others must go on seeing as they did."""
 
+    def _measure_stakes(self, advantages: Tensor) -> None:
+        """And they must go on pricing as they did."""
+
 
 def respond(stage: Stage, frozen: Actor, seats: list[int], is_fresh: bool, steps: int, seed: int) -> Actor:
     """A copy of `frozen` in which those seats have trained, from new weights if it `is_fresh`."""
@@ -123,6 +126,7 @@ def _starting(frozen: Actor, seats: list[int], is_fresh: bool) -> Actor:
     if is_fresh:
         fresh = Actor(actor.spec, frozen.built_as)
         fresh.talk_as(frozen.config)
-        fresh.preprocessor.load_state_dict(actor.preprocessor.state_dict())
+        weights = dict(fresh.named_parameters())
+        fresh.load_state_dict(actor.state_dict() | weights, strict=False)  # it keeps the statistics
         transplant(actor, fresh, {seat: seat for seat in seats})
     return actor

@@ -13,7 +13,7 @@ _PRESET = {
     "env": "marl/issues-v0",
     "opponent": {"second": [f"{_TACTICS}:{name}" for name in ("ByTime", "ByTime", "Tough", "Micro")]},
     "steps": None,
-    "minutes": 10,
+    "minutes": 3,
     "workers": _CORES,
     "threads": _CORES,
     "copies": 256 // _CORES,

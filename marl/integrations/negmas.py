@@ -25,7 +25,10 @@ LEVELS = 20  # into which a continuous issue is cut
 
 
 class Negotiator(SAOCallNegotiator):
-    """It takes any utility function, and reads nobody else's. Other keywords are those of any NegMAS negotiator."""
+    """It takes any utility function. It guesses its partner's, unless NegMAS gives it an `opponent_ufun`.
+
+    Other keywords are those of any negotiator of NegMAS.
+    """
 
     def __init__(self, run: str | os.PathLike, checkpoint: str | None = None, seed: int = 0, **rest: Any) -> None:
         super().__init__(**rest)
@@ -84,6 +87,8 @@ class Negotiator(SAOCallNegotiator):
         self._side = sides.blank(len(utilities))
         sides.seat(self._side, utilities)
         guessing.by_frequency(self._side, self._values, self._counts, NOTHING)
+        if self.opponent_ufun is not None:
+            self._side.guesses[:] = [float(self.opponent_ufun(outcome)) for outcome in self._outcomes]
         for outcome in self._received:
             self._receive(outcome)
         for outcome in self._sent:
@@ -98,7 +103,7 @@ class Negotiator(SAOCallNegotiator):
 
     def _receive(self, outcome: int) -> None:
         sides.receive(self._side, outcome)
-        if self._side.times_received[outcome] == 1:
+        if self._side.times_received[outcome] == 1 and self.opponent_ufun is None:
             guessing.by_frequency(self._side, self._values, self._counts, outcome)
 
     def _clock(self, state: SAOState) -> Clock:

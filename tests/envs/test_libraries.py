@@ -207,7 +207,7 @@ def test_and_says_how_before_it_trains_if_more_copies_are_asked_for(train, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [name for name in BUILTINS if not re.search("junction|bargain|assignment|paths", name)]
+    "name", [name for name in BUILTINS if not re.search("junction|bargain|assignment|paths|issues|no-deal", name)]
 )
 def test_ours_work_under_supersuit(name):
     """It takes only Boxes, and those who act at a reset to be everyone: so no claims, arrivals or turns."""

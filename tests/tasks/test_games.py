@@ -1,5 +1,6 @@
 import collections
 import itertools
+import re
 from math import comb
 
 import numpy as np
@@ -59,8 +60,49 @@ def test_assignment_pays_a_job_that_one_agent_took_and_knows_the_best():
     assert infos["agent_0"]["best"] == pytest.approx(best)
 
 
+@pytest.mark.parametrize(
+    ("game", "actions", "rewards"),
+    [
+        ("dilemma", [[0, 0], [0, 1], [1, 1]], [[-2, -2], [0, -3], [-1, -1]]),
+        ("stag-hunt", [[0, 0], [0, 1], [1, 1]], [[3, 3], [3, 0], [4, 4]]),
+        ("pennies", [[0, 0], [0, 1], [1, 1]], [[1, -1], [-1, 1], [1, -1]]),
+        ("pollution", [[0, 1], [1, 0]], [[0, -3], [-1, 0]]),
+        ("public-goods", [[1, 1, 1, 1], [0, 1, 1, 1]], [[0.5] * 4, [1.125, 0.125, 0.125, 0.125]]),
+    ],
+)
+def test_the_games_of_one_step_pay_as_their_tables_say(game, actions, rewards):
+    batch = marl.make_batched(f"marl/{game}-v0", copies=len(actions))
+    batch.reset()
+    step = batch.step(np.array(actions)[..., None])
+    assert step.rewards.tolist() == rewards and step.terminated.all()
+
+
+@pytest.mark.parametrize(("catch", "length", "total"), [(1, 20, 20), (3, 3, 3 + 3 + 2.4 * 1.2 / 4)])
+def test_the_commons_bears_one_fish_each_and_is_soon_exhausted_by_three(catch, length, total):
+    env = pettingzoo.make("parallel", "marl/commons-v0")
+    env.reset(seed=0)
+    paid = []
+    while env.agents:
+        paid.append(env.step(dict.fromkeys(env.agents, catch))[1]["boat_0"])
+    assert (len(paid), sum(paid)) == (length, pytest.approx(total))
+
+
+def test_a_coin_pays_whoever_steps_on_it_and_costs_its_owner_if_that_is_the_other():
+    batch = marl.make_batched("marl/coins-v0", copies=300)
+    rng = np.random.default_rng(0)
+    step = batch.reset()
+    for _ in range(5):
+        seen = step.observations
+        actions = rng.integers(4, size=(300, 2))
+        takes = seen[..., 9:18].argmax(2) == np.array([6, 3, 2, 1])[actions]  # up, down, left, right, wrapping round
+        step = batch.step(actions[..., None])
+        assert (seen[..., 18].sum(1) == 1).all() and not seen[..., 9].any()
+        np.testing.assert_equal(step.rewards, takes - 2 * seen[..., 18] * takes[:, ::-1])
+    assert set(step.rewards.ravel()) == {-2, -1, 0, 1}
+
+
 # PettingZoo's tests forbid a name to be used again, as the junction's rules ask, and know nothing of waiting.
-@pytest.mark.parametrize("name", [name for name in BUILTINS if name not in ("marl/junction-v0", "marl/bargain-v0")])
+@pytest.mark.parametrize("name", [name for name in BUILTINS if not re.search("junction|bargain|issues|no-deal", name)])
 def test_built_ins_are_ordinary_pettingzoo_environments(name):
     few = {"agents": 4} if name == "marl/paths-v0" else {}
     parallel_api_test(pettingzoo.make("parallel", name, **few), num_cycles=50)
