@@ -12,9 +12,8 @@ from torch import Tensor
 from marl.batches import Array, Batch
 from marl.capture import capture
 from marl.deploy.negotiator import LoneStep, Opening, Said
-from marl.deploy.wire import Wire
+from marl.deploy.wire import Wire, require_round
 from marl.envs.claims import shared_fallback
-from marl.errors import UsageError
 from marl.nn import Actor
 from marl.policy.negotiation.claims import settling
 from marl.policy.negotiation.claims.resources import Resources, agents_first
@@ -151,8 +150,7 @@ class Claimant:
         for sender in [sender for sender in offers if sender not in self._strangers]:
             body = self._wire.body_of(offers[sender], sender, start + size)
             theirs, *ids = self._heading.unpack_from(body)
-            if theirs != turn:
-                raise UsageError(f"The offer from {sender} is for round {theirs + 1}, and this is round {turn + 1}.")
+            require_round(sender, theirs, turn)
             if self._wanted.isdisjoint(ids):
                 strangers.append(sender)
             elif shared := self._held.intersection(ids[: self._claims.shape[3]]):

@@ -70,6 +70,11 @@ class Wire:
         return f"is damaged: {wrong}"
 
 
+def require_round(sender: str, theirs: int, turn: int) -> None:
+    if theirs != turn:
+        raise UsageError(f"The offer from {sender} is for round {theirs + 1}, and this is round {turn + 1}.")
+
+
 def _checksum_of(policy: int) -> int:
     """That of the body goes on from this."""
     return binascii.crc_hqx(policy.to_bytes(2, "little"), 0xFFFF)  # from 0, a dead radio's zeros would pass

@@ -38,6 +38,8 @@ def shell(line):
             return cli.main(["sweep", *flags, *TINY_FLAGS, few, "--no-gifs"])
         case ["marl", "resume", *flags]:
             return cli.main(["resume", *flags, *["--steps=200"] * ("--steps" in flags)])
+        case ["marl", "exploit", *flags]:
+            return cli.main(["exploit", *flags, "--steps=250", "--episodes=4"])
         case ["marl", *arguments]:
             return cli.main(arguments)
     raise ValueError(f"No way to run {line}")

@@ -55,11 +55,18 @@ class Dealer(nn.Module):
     def follow(self, progress: float) -> None:
         for figure, (first, last) in zip(self.exploring, (LEFT_ALONE, TRIED, VARIED), strict=True):
             figure.fill_(last + (first - last) * (1 - progress) ** 2)
+        self._hold_out_unless_in_vain()
 
     def freeze(self, is_frozen: Tensor) -> None:
-        """Those agents, [agent] bool, no longer learn. So the rest stop holding out, which would teach them nothing."""
+        """Those agents, [agent] bool, no longer learn."""
         self.explores &= ~is_frozen
-        self.judge.holds_out.data[self.judge.group_of[self.explores]] = 0
+        self._hold_out_unless_in_vain()
+
+    def _hold_out_unless_in_vain(self) -> None:
+        """A refusal would teach a frozen agent nothing. Such an agent keeps to its own way."""
+        holds_out = self.judge.holds_out.data
+        learns = torch.zeros_like(holds_out).index_add(0, self.judge.group_of, self.explores.float()) > 0  # [group]
+        holds_out.copy_(self.explores.all().float().where(learns, holds_out))
 
     def draw_lots(self, rows: int, rng: np.random.Generator, deterministic: bool) -> Lots:
         """In numpy. The chair is drawn, and offers are lost, even in deterministic play."""
