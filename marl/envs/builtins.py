@@ -29,7 +29,7 @@ def _bargaining(name: str, about: str) -> Builtin:
     defaults = {
         "algo": "ppo",
         "teams": "each",
-        "steps": 500_000,
+        "steps": 250_000,
         "copies": 128,
         "rollout_steps": 4000,
         "fragments": True,

@@ -195,7 +195,7 @@ def test_an_episode_in_progress_is_saved_and_restored():
 
 
 @pytest.mark.charts
-@pytest.mark.parametrize("steps", [200, long(500_000)])
+@pytest.mark.parametrize("steps", [200, long(250_000)])
 def test_self_play_is_reported_against_the_frontier_and_serves_any_scenario(train, steps):
     brief = {"copies": 8, "eval_episodes": 8, "hidden": 8, "gifs": True, "rollout_steps": 200} if steps < 1000 else {}
     run = train(ITEMS, steps=steps, **brief)

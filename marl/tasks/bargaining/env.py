@@ -15,7 +15,7 @@ from marl.tasks.bargaining import guessing, scenarios
 from marl.tasks.bargaining import side as sides
 from marl.tasks.bargaining.drawing import paint
 from marl.tasks.bargaining.outsiders import Outsider
-from marl.tasks.bargaining.scenarios import Scenario, frontier_of
+from marl.tasks.bargaining.scenarios import Scenario, frontier_of, is_dominated
 from marl.tasks.bargaining.side import ACCEPT, ACTIONS, FEATURES, NOTHING, RECEIVED, Clock, Side
 from marl.tasks.bargaining.tactics import AGREE, Brief, Tactic, is_a_bargainer
 
@@ -169,8 +169,8 @@ class Bargaining(BatchedEnv):
             "nash_product": float((result - reservations).clip(0).prod()),
             "best_nash_product": float((utilities - reservations[:, None]).clip(0).prod(0).max()),
         }
-        is_beaten = ((utilities >= result[:, None]).all(0) & (utilities > result[:, None]).any(0)).any()
-        return facts | ({"pareto_optimal": not is_beaten} if self._agreed[copy] else {})
+        is_optimal = not is_dominated(result[:, None], by=utilities)[0]
+        return facts | ({"pareto_optimal": is_optimal} if self._agreed[copy] else {})
 
     def bargain(self, copy: int) -> dict[str, Any]:
         utilities = self._utilities(copy)

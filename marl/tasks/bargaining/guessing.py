@@ -5,12 +5,13 @@ import functools
 import numpy as np
 
 from marl.compiling import cached
-from marl.tasks.bargaining.scenarios import Scenario, could_meet, every_outcome, valuations
+from marl.tasks.bargaining.scenarios import Scenario, could_meet, every_outcome, is_dominated, valuations
 from marl.tasks.bargaining.side import NOTHING, Side
 
 UNSEEN = 0.25  # offers, by which a value that was never offered is counted
 OPPOSED = 0.5  # how much less the other side is first taken to like what this one likes most
 KEENNESS = 1.0  # in Deal or No Deal, an offer is e times as likely for so many more points to its maker
+WASTE = 0.5  # points taken off an outcome if, by that valuation, another would be better for both
 UNLIKELY = 10  # the logarithm of the odds against a valuation that the rules forbid, since a file may hold one
 
 
@@ -35,19 +36,25 @@ def by_frequency(side: Side, outcomes: np.ndarray, counts: np.ndarray, offer: in
 
 
 def by_valuation(side: Side, scenario: Scenario, seat: int) -> None:
-    """In Deal or No Deal: the other's expected points, by Bayes' rule over every valuation that it could have."""
-    own = scenario.worths[seat].max(1)  # of all the items of each kind
-    points, log_chances, log_prior = _possibilities(tuple((scenario.sizes - 1).tolist()), tuple(own > 0), seat)
-    log_belief = log_prior + log_chances @ (side.times_received[: points.shape[1]] > 0)
+    """In Deal or No Deal, by Bayes' rule over every valuation that the other side could have."""
+    pool = scenario.sizes - 1
+    own = scenario.worths[seat].max(1) // pool
+    merits, log_chances, log_prior = _possibilities(tuple(pool.tolist()), tuple(own.tolist()), seat)
+    log_belief = log_prior + log_chances @ (side.times_received[: merits.shape[1]] > 0)
     belief = np.exp(log_belief - log_belief.max())
-    side.guesses[: points.shape[1]] = belief @ points / belief.sum()
+    side.guesses[: merits.shape[1]] = belief @ merits / belief.sum()
 
 
 @functools.cache
-def _possibilities(pool: tuple[int, ...], wanted: tuple[bool, ...], seat: int) -> tuple[np.ndarray, ...]:
-    """The other side's points and its chances of offering them, [valuation, outcome]; and each valuation's prior."""
+def _possibilities(pool: tuple[int, ...], own: tuple[int, ...], seat: int) -> tuple[np.ndarray, ...]:
+    """How good each outcome is for the other side, and its chance of offering that, both [valuation, outcome].
+
+    Also returns each valuation's prior.
+    """
     possible = valuations(pool)
-    firsts_shares = every_outcome([count + 1 for count in pool]).T
-    points = possible @ (firsts_shares if seat else np.array(pool)[:, None] - firsts_shares)
+    firsts = every_outcome([count + 1 for count in pool])  # [outcome, kind]: the items that the first side takes
+    ours, theirs = (pool - firsts, firsts) if seat else (firsts, pool - firsts)
+    points = possible @ theirs.T
+    is_wasteful = np.array([is_dominated(np.stack([ours @ own, each])) for each in points])
     log_chances = points / KEENNESS - np.log(np.exp(points / KEENNESS).sum(1, keepdims=True))
-    return points, log_chances, -UNLIKELY * ~could_meet(possible, np.array(wanted))
+    return points - WASTE * is_wasteful, log_chances, -UNLIKELY * ~could_meet(possible, np.array(own))

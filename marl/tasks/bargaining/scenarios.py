@@ -56,6 +56,12 @@ def frontier_of(utilities: np.ndarray) -> np.ndarray:
     return ordered[:, ordered[1] > best_before]
 
 
+def is_dominated(utilities: np.ndarray, by: np.ndarray | None = None) -> np.ndarray:
+    """[outcome] bool: another is better for one side, and as good for the other. Both are [side, outcome]."""
+    gains = (utilities if by is None else by)[:, None] - utilities[..., None]
+    return ((gains >= 0).all(0) & (gains > 0).any(0)).any(1)
+
+
 def drawn(rng: np.random.Generator, issues: int | None, values: int | None) -> Scenario:
     """Each side's best outcome is worth 1 to it, and its worst 0. How far they are opposed is drawn too."""
     sizes = _sizes(rng, issues, values)
