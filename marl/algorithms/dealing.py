@@ -21,6 +21,7 @@ from marl.rollout.rollout import Trajectory
 
 # A party is taken to accept with the chance sigmoid(margin / doubt). The doubt falls over the budget.
 DOUBT = (0.2, 0.04)
+LEAST_GUIDANCE = 0.2  # of prices. Without any, one that had slipped too low would never find its way back
 SHORTFALL_COST = 3.0  # of each unit by which a party's margin is below zero, in the guide to prices
 
 
@@ -108,6 +109,6 @@ def _prospects(actor: Actor, known: Tensor, seen: Features, terms: Terms, progre
     expected = log_chance.exp() * own.relu() * (forbidden == 0)
     guidance = (1 - progress).square()
     return Prospects(
-        for_prices=expected + guidance * (own + SHORTFALL_COST * doubt * log_chance),
+        for_prices=expected + guidance.clamp(min=LEAST_GUIDANCE) * (own + SHORTFALL_COST * doubt * log_chance),
         for_actions=expected + guidance * (margins.sum(1) - SHORTFALL_COST * forbidden),
     )
