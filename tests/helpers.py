@@ -124,6 +124,19 @@ def weights(run, name="latest"):
     return torch.cat([tensor.flatten().double() for tensor in saved(run, name)["state"]["policy"].values()])
 
 
+def set_by_hand(run, deterministic=True, **biases):
+    """Sets the last layers whose names end so, in its latest checkpoint, so that only their biases count."""
+    checkpoint = saved(run)
+    state = checkpoint["state"]["policy"]
+    for ending, values in biases.items():
+        (name,) = [name for name in state if name.endswith(f"{ending}.last.bias")]
+        state[name] = torch.tensor(values).flatten().float()
+        state[name.replace("bias", "weight")] = 0 * state[name.replace("bias", "weight")]
+    facts = {key: each for key, each in checkpoint.items() if key not in ("state", "path", "format_version")}
+    checkpoints.save(run.path, checkpoint["path"].stem, facts | {"deterministic": deterministic}, checkpoint["state"])
+    return run
+
+
 def assert_same(first, second):
     first.map(np.testing.assert_array_equal, second)
 

@@ -97,10 +97,12 @@ def chairing_loss(actor: Actor, known: Tensor, seen: Features, dealings: Dealing
 def _prospects(actor: Actor, known: Tensor, seen: Features, terms: Terms, progress: Tensor) -> Prospects:
     """The chair's margin, times the chance that the others accept.
 
-    That is flat wherever they would surely refuse. So at first, prices are guided by how far the others are from
-    accepting, and actions by the sum of everyone's margins, which is the room that there is for a deal.
+    That is flat wherever they would surely refuse. So prices are guided by how far the others are from accepting.
+    Among learners, actions are at first guided by the sum of everyone's margins, which is the room for a deal: a chair
+    would seldom hit by chance on terms that several others must like at once.
     """
-    margins = actor.network.dealer.judge.margins(known, terms) * terms.is_party
+    dealer: Dealer = actor.network.dealer
+    margins = dealer.judge.margins(known, terms) * terms.is_party
     own = (margins * terms.is_chair).sum(1)
     others = terms.is_party & ~terms.is_chair
     forbidden = (others & ~allowed(actor.spec.layout, terms.actions, seen.masks, seen.waiting)).sum(1)
@@ -108,7 +110,9 @@ def _prospects(actor: Actor, known: Tensor, seen: Features, terms: Terms, progre
     log_chance = (functional.logsigmoid(margins / doubt) * others).sum(1)
     expected = log_chance.exp() * own.relu() * (forbidden == 0)
     guidance = (1 - progress).square()
+    less_shortfalls = own + SHORTFALL_COST * doubt * log_chance
+    room = less_shortfalls if dealer.meets_opponents else margins.sum(1)
     return Prospects(
-        for_prices=expected + guidance.clamp(min=LEAST_GUIDANCE) * (own + SHORTFALL_COST * doubt * log_chance),
-        for_actions=expected + guidance * (margins.sum(1) - SHORTFALL_COST * forbidden),
+        for_prices=expected + guidance.clamp(min=LEAST_GUIDANCE) * less_shortfalls,
+        for_actions=expected + guidance * (room - SHORTFALL_COST * forbidden),
     )

@@ -40,6 +40,12 @@ class WeightVector:
                 parameter.data = part.copy_(parameter.detach())
         return self.vector
 
+    def span_of(self, part: nn.Module) -> slice:
+        """Where the weights of one of its submodules lie in the vector."""
+        first = next(part.parameters())
+        start = next(view.storage_offset() for parameter, view in self._pairs if parameter is first)
+        return slice(start, start + sum(map(Tensor.numel, part.parameters())))
+
     def soft_update(self, other: "WeightVector", rate: float) -> None:
         """How a target network follows its original."""
         self.get().lerp_(other.get(), rate)

@@ -280,8 +280,8 @@ class PPO(OnPolicy):
         """Make this rollout's change again, and undo the last one's. Each rival then meets where the other is going."""
         weights = self.policy_optimiser.weights.get()
         change = weights - weights_before
-        if self.config.deals:  # the dealer's weights, which come last, are estimates that must not overshoot
-            change[-sum(map(Tensor.numel, self.actor.network.dealer.parameters())) :] = 0
+        if self.config.deals:  # its dealer's weights are estimates, which must not overshoot
+            change[self.policy_optimiser.weights.span_of(self.actor.network.dealer)] = 0
         weights.add_(change - self.last_change, alpha=self.settings.optimism)
         self.last_change = change
 

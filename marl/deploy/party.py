@@ -1,7 +1,7 @@
 """How a lone agent takes part in a deal, once it has negotiated with its teammates.
 
-Every agent sends the terms that it would propose, with a ticket. The highest ticket is the chair's, and its parties
-vote. Each party then tells the others, again and again, whom it knows to be ready, and is bound once that is everyone.
+Every agent sends a ticket, and the highest takes the chair. The chair sends its terms, and its parties vote. Each party
+then tells the others, again and again, whom it knows to be ready, and is bound once that is everyone.
 """
 
 import dataclasses
@@ -24,7 +24,8 @@ from marl.policy.step import Carry, Percept
 from marl.rollout.exploration import Playing
 from marl.viz.trace import clause_of, vote_in_words
 
-CONFIRMATIONS = 8  # rounds. Parties can end up apart only if one of them misses the same news in all of these
+TICKETS, TERMS, VOTES = range(3)  # the rounds after those of talk
+CONFIRMATIONS = 8  # further rounds. Parties can end up apart only if one misses the same news in all of these
 _HEADING = struct.Struct("<HBfQ")  # the round, the chair's seat, its ticket, and a bit for each seat
 
 
@@ -33,7 +34,7 @@ class Notice(NamedTuple):
 
     chair: int
     ticket: float  # the chair's, which tells this deal from one of another decision
-    seats: frozenset[int]  # the parties to its terms; in a vote, the sender if it accepts; and then those who are ready
+    seats: frozenset[int] = frozenset()  # with terms, their parties. After that, those who are known to be for them
     clauses: bytes = b""  # of its terms: for each agent an encoded action and a payment, as floats
 
     def packed(self, turn: int) -> bytes:
@@ -48,18 +49,25 @@ class Notice(NamedTuple):
 
 
 class Party(Negotiator):
+    _own: Notice  # its ticket and, if it takes the chair, its terms
+    _tabled: Notice | None  # the chair's, if it is a party to them
+    _terms: Terms  # the same, unpacked
+    _own_vote: str
+    _ready: frozenset[int]  # the parties that it knows to be ready to be bound
+
     def __init__(self, team: Actor, seat: int, playing: Playing) -> None:
         super().__init__(team, seat, playing)
         self._spec = team.spec
         self._seat = seat
         self._talking = self.rounds
-        self.rounds += 2 + CONFIRMATIONS
+        self.rounds += VOTES + 1 + CONFIRMATIONS
         self.neighbours = [name for name in team.spec.agents if name != self._name and name not in team.unlearned]
         self.present: Collection[str] = self.neighbours  # those whom it would put its terms to, if they can hear it
         self._network = playing.actor.network
         self._dealer: Dealer = self._network.dealer
         self._listeners = set(filter(self._could_hear_it, map(team.spec.index, self.neighbours)))
         self._tickets = np.random.default_rng(playing.seed)  # as a `Policy` draws them
+        self._clauses_size = 4 * len(team.spec.agents) * (team.spec.layout.width + 1)
         self._draft, self._vote, self._bind = (
             capture(function, team.device, playing.actor.is_plain)
             for function in (self._drafted, self._voted, self._bound)
@@ -77,34 +85,28 @@ class Party(Negotiator):
         return self._tabled is not None and self._ready == self._tabled.seats
 
     def open(self, carry: Carry, percept: Percept, deterministic: bool) -> bytes:
-        self._ticket = float(self._tickets.random(len(self._spec.agents), np.float32)[self._seat])
-        self._tabled: Notice | None = None  # the chair's terms, if it is a party to them
-        self._ready: frozenset[int] = frozenset()
+        self._own = Notice(self._seat, float(self._tickets.random(len(self._spec.agents), np.float32)[self._seat]))
+        self._tabled = None
+        self._ready = frozenset()
         offer = super().open(carry, percept, deterministic)
-        return offer if self._talking else self._own_terms()
+        return offer if self._talking or self._holding else self._sent(self._own, 0)
 
     def hear(self, offers: Mapping[str, object], turn: int) -> bytes:
         """An error leaves it as it was."""
-        if turn < self._talking:
+        stage = turn - self._talking
+        if stage < TICKETS:
             offer = super().hear(offers, turn)
-            return offer if turn + 1 < self._talking else self._own_terms()
-        if turn == self._talking:
-            return b"" if self._holding else self._ballot(self._read(offers, turn, len(self._own.clauses)))
-        tabled = self._tabled
-        if tabled is None or self._own_vote != "accepts":
+            return self._sent(self._own, turn + 1) if stage + 1 == TICKETS and not self._holding else offer
+        if self._holding:
             return b""
-
-        notices = [
-            each for each in self._read(offers, turn) if (each.chair, each.ticket) == (tabled.chair, tabled.ticket)
-        ]
-        told = frozenset({self._seat}).union(*(each.seats for each in notices))
-        if turn == self._talking + 1:  # the votes. The chair needs them all, so one that is lost refuses
-            if tabled.chair != self._seat or told == tabled.seats:
-                self._ready = frozenset({self._seat})
-        elif self._ready:
-            self._ready |= told
-        has_news = self._ready and turn + 1 < self.rounds
-        return self._sent(Notice(tabled.chair, tabled.ticket, self._ready), turn + 1) if has_news else b""
+        notices = self._read(offers, turn, self._clauses_size if stage == TERMS else 0)
+        if stage == TICKETS:
+            answer = self._terms_if_in_the_chair(notices)
+        elif stage == TERMS:
+            answer = self._vote_on(notices)
+        else:
+            answer = self._confirmation(notices, are_votes=stage == VOTES)
+        return b"" if answer is None or turn + 1 == self.rounds else self._sent(answer, turn + 1)
 
     def close(self, carry: Carry, percept: Percept, deterministic: bool) -> tuple[Carry, Tensor]:
         """Also returns the unsquashed action that it would have taken alone."""
@@ -115,52 +117,67 @@ class Party(Negotiator):
         topology = self._dealer.topology
         return not isinstance(topology, Fixed) or self._seat in topology.heard[seat]
 
-    def _own_terms(self) -> bytes:
-        if self._holding:
-            return b""
+    def _terms_if_in_the_chair(self, tickets: list[Notice]) -> Notice | None:
+        if _highest([self._own, *tickets]) is not self._own:
+            return None
         parties = frozenset({self._seat, *self._listeners.intersection(map(self._spec.index, self.present))})
-        self._known, clauses = self._draft(self._opening, self._said, self._marked({self._seat}), self._marked(parties))
-        self._own = Notice(self._seat, self._ticket, parties, clauses.numpy().astype("<f4").tobytes())
-        return self._sent(self._own, self._talking)
+        clauses = self._draft(self._opening, self._said, self._marked({self._seat}), self._marked(parties))
+        self._own = self._own._replace(seats=parties, clauses=clauses.numpy().astype("<f4").tobytes())
+        return self._own
 
-    def _ballot(self, proposals: list[Notice]) -> bytes:
-        tabled = max([self._own, *proposals], key=lambda each: (each.ticket, -each.chair))
+    def _vote_on(self, proposals: list[Notice]) -> Notice | None:
+        """There are several if someone has missed the chair's ticket."""
+        tabled = _highest([self._own, *proposals])
         if self._seat not in tabled.seats or len(tabled.seats) < 2:
-            return b""
+            return None
         clauses = np.frombuffer(tabled.clauses, "<f4").reshape(1, len(self._spec.agents), -1).copy()
         self._terms = Terms(
             self._marked({tabled.chair}), self._marked(tabled.seats), clauses[..., :-1], clauses[..., -1]
         )
-        is_allowed, is_willing = map(bool, self._vote(self._opening, self._known, self._terms))
+        is_allowed, is_willing = map(bool, self._vote(self._opening, self._said, self._terms))
         self._own_vote = vote_in_words(True, is_allowed, is_willing)
         self._tabled = tabled
-        accepting = frozenset({self._seat} if is_allowed and is_willing else ())
-        return self._sent(Notice(tabled.chair, tabled.ticket, accepting), self._talking + 1)
+        return Notice(tabled.chair, tabled.ticket, frozenset({self._seat} if is_allowed and is_willing else ()))
+
+    def _confirmation(self, notices: list[Notice], are_votes: bool) -> Notice | None:
+        """A party is ready once it has accepted. The chair needs every vote, so one that is lost refuses."""
+        tabled = self._tabled
+        if tabled is None or self._own_vote != "accepts":
+            return None
+        about_it = [each.seats for each in notices if (each.chair, each.ticket) == (tabled.chair, tabled.ticket)]
+        told = frozenset({self._seat}).union(*about_it)
+        if are_votes and (tabled.chair != self._seat or told == tabled.seats):
+            self._ready = frozenset({self._seat})
+        elif self._ready:
+            self._ready |= told
+        return Notice(tabled.chair, tabled.ticket, self._ready) if self._ready else None
 
     def _sent(self, notice: Notice, turn: int) -> bytes:
         return self._wire.pack(notice.packed(turn))
 
-    def _read(self, offers: Mapping[str, object], turn: int, clauses: int = 0) -> list[Notice]:
-        """Each must have so many bytes of `clauses`."""
+    def _read(self, offers: Mapping[str, object], turn: int, size: int) -> list[Notice]:
+        """Each must have clauses of that `size` in bytes."""
         senders = [sender for sender in offers if sender != self._name]
-        bodies = (self._wire.body_of(offers[sender], sender, _HEADING.size + clauses) for sender in senders)
+        bodies = (self._wire.body_of(offers[sender], sender, _HEADING.size + size) for sender in senders)
         return [Notice.unpacked(body, sender, turn) for sender, body in zip(senders, bodies, strict=True)]
 
     def _marked(self, seats: Collection[int]) -> np.ndarray:
         """[1, agent] bool"""
         return np.array([[seat in seats for seat in range(len(self._spec.agents))]])
 
-    def _drafted(self, opening: Opening, said: Said, is_chair: Tensor, is_party: Tensor) -> tuple[Tensor, Tensor]:
-        """What it knows, and its clause for each agent."""
+    def _known(self, opening: Opening, said: Said) -> Tensor:
         commit = self._exchange.protocol.commit(said.proposal)
-        known = self._dealer.with_identities(self._network.after_talking(opening.embeddings, commit))
-        terms = self._dealer.draft(known, opening.inputs.masks, is_chair, is_party, None).terms
-        return known, torch.cat([terms.actions, terms.payments[..., None]], -1)
+        return self._dealer.with_identities(self._network.after_talking(opening.embeddings, commit))
 
-    def _voted(self, opening: Opening, known: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    def _drafted(self, opening: Opening, said: Said, is_chair: Tensor, is_party: Tensor) -> Tensor:
+        """[1, agent, action and payment]"""
+        terms = self._dealer.draft(self._known(opening, said), opening.inputs.masks, is_chair, is_party, None).terms
+        return torch.cat([terms.actions, terms.payments[..., None]], -1)
+
+    def _voted(self, opening: Opening, said: Said, terms: Terms) -> tuple[Tensor, Tensor]:
         seen = opening.inputs
         is_allowed = allowed(self._spec.layout, terms.actions[:, self._seat, None], seen.masks, seen.waiting)
-        return is_allowed, self._dealer.judge.margins(known, terms) > 0
+        return is_allowed, self._dealer.judge.margins(self._known(opening, said), terms) > 0
 
     def _bound(
         self, carry: Carry, percept: Percept, opening: Opening, said: Said, draws: Any, terms: Terms | None
@@ -170,3 +187,7 @@ class Party(Negotiator):
             own = terms.map(lambda each: each[:, self._seat, None])
             intent = dataclasses.replace(intent, actions=own.actions, rewards={PAYMENT: own.payments})
         return self.lone.finish(carry, percept, opening, decision, intent), decision.commits
+
+
+def _highest(notices: list[Notice]) -> Notice:
+    return max(notices, key=lambda each: (each.ticket, -each.chair))

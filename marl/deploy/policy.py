@@ -102,12 +102,8 @@ class Policy:
             left.update(str(agent) for agent in acting + waiting if is_newcomer(infos.get(agent)))
         departed = np.array([[agent in left for agent in self.agents]])
 
-        if (
-            spec.has_claims
-            and spec.has_turns
-            and (untold := self._carry.present.numpy() & ~seen.alive & ~departed).any()
-        ):
-            raise not_observed(self.agents[untold.argmax()])
+        if spec.has_turns:
+            self._require_those_who_wait(seen, departed, says_who_acts=agents is not None)
 
         percept = Percept(seen, self._rewards(seen.acts & ~departed, rewards), departed)
         carry, actions, record = self._players[greedy](self._carry, percept)
@@ -124,6 +120,17 @@ class Policy:
         if self._latest is None:
             raise UsageError("There is nothing to trace until act() has been called in this episode.")
         return trace(self._actor, self._latest.inputs, self._latest.state, self._latest.noise)
+
+    def _require_those_who_wait(self, seen: Observation, departed: np.ndarray, says_who_acts: bool) -> None:
+        """Claims and deals need every agent that is there. Otherwise one that waits may go unobserved."""
+        untold = self._carry.present.numpy() & ~seen.alive & ~departed
+        if self._actor.spec.has_claims and untold.any():
+            raise not_observed(self.agents[untold.argmax()])
+        if self._actor.config.deals and (untold.any() or not (says_who_acts or seen.alive.sum() > 1)):
+            raise UsageError(
+                "An agent that waits for its turn is a party to deals too. Give act() the observations of all who are "
+                "there, with agents=[the one whose turn it is], and with any that have just left as left=."
+            )
 
     def _agents_in(self, observations: Mapping) -> list[Any]:
         if isinstance(observations, Mapping):

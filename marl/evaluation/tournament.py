@@ -21,12 +21,12 @@ from marl.errors import UsageError, say
 from marl.evaluation.inspection import Stage
 from marl.policy.groups import teams_of
 from marl.policy.transplant import unshared
-from marl.rollout.rollout import Episodes
 from marl.runs import checkpoints
 from marl.runs.actors import load_saved
 from marl.runs.opponents import Opponent, seat_opponents
 from marl.runs.statistics import mean_interval
 from marl.training.environments import labels, spec_of
+from marl.training.episode_metrics import Played
 from marl.training.evaluation import default_episodes
 from marl.training.hardware import using_threads
 from marl.viz.camera import Filming
@@ -139,12 +139,12 @@ class _Tournament:
             teams = dict(zip(agents, teams_of(agents, saved["policy"]["teams"]), strict=True))
             if any(teams.get(self._home.spec.agents[seat]) in saved["opponents"] for seat in taken):
                 return None
-        if (episodes := self._played(*sorted([(seats, own), (rest, other)]))) is None:
+        if (played := self._played(*sorted([(seats, own), (rest, other)]))) is None:
             return None
         scored = self._everyone if self._cooperative else list(seats)
-        return episodes.mean_returns_of(scored)
+        return played.earnings_of(scored)
 
-    def _play(self, *sides: tuple[tuple[int, ...], int]) -> Episodes | None:
+    def _play(self, *sides: tuple[tuple[int, ...], int]) -> Played | None:
         host, guest = (dataclasses.replace(self._players[who], team="its side", seats=seats) for seats, who in sides)
         actor = host.actor_beside(self._home)
         theirs = guest.actor_beside(self._home)
@@ -159,7 +159,7 @@ class _Tournament:
                     say(f"{host.who} and {guest.who} do not play. {error}")
                     return None
         plan = dataclasses.replace(self._plan, deterministic=host.deterministic, opponents=[guest])
-        return plan.play(actor, self._environment).episodes
+        return plan.play(actor, self._environment)
 
 
 def _require_modules_of(first: Mapping[str, Any], player: Opponent) -> None:

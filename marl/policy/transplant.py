@@ -21,6 +21,8 @@ def transplant(target: Actor, source: Actor, seats: Mapping[int, int]) -> None:
     for name, module in target.named_modules():
         if not isinstance(module, Stacked | PerGroup | Normaliser | RewardScale):
             continue
+        if name.startswith("network.dealer.") and source.network.dealer is None:  # it has yet to learn to deal
+            continue
         other: Any = modules.get(name)
         if type(other) is not type(module):
             raise ValueError(f"it has no {name}")

@@ -32,7 +32,7 @@ class Opposition(Stateful):
         self._seats = np.array(
             [np.isin(seats, opponent.seats_in(actor)) for opponent in opponents]
         )  # [opponent, agent]
-        self.hidden: np.ndarray = self._seats.any(0)
+        self.hidden = np.asarray(self._seats.any(0))
         self._plays = np.ones((env.copies, len(opponents)), bool)  # in that copy's episode
         teams = np.array([opponent.team for opponent in opponents])
         by_team = (np.flatnonzero(teams == team) for team in dict.fromkeys(teams))

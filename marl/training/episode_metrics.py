@@ -31,7 +31,7 @@ class Details(Batch):
 
     terminated: np.ndarray  # [episode]: any of its agents was
     truncated: np.ndarray  # [episode]: likewise
-    offers: np.ndarray  # [episode]: sent by all its agents
+    offers: np.ndarray  # [episode, agent]: that each sent
     rounds: np.ndarray  # [episode]: of talk, that its agents took part in
     decisions: np.ndarray  # [episode]: likewise
     clashes: np.ndarray  # [episode]
@@ -49,7 +49,7 @@ class Details(Batch):
         return cls(
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
-            offers=np.zeros(count, int),
+            offers=np.zeros((count, agents), int),
             rounds=np.zeros(count, int),
             decisions=np.zeros(count, int),
             clashes=np.zeros(count, int),
@@ -70,9 +70,9 @@ class Played(Batch):
     details: Details
 
     def earnings_of(self, seats: Sequence[int] | np.ndarray, talk_cost: float = 0.0) -> np.ndarray:
-        """[episode]: the mean return of those agents, with their payments, and less the cost of talk."""
-        paid = replace(self.episodes, returns=self.episodes.returns + self.details.payments)
-        return paid.mean_returns_of(list(seats)) - talk_cost * self.details.offers / self.details.speakers.clip(1)
+        """[episode]: the mean return of those agents, with their payments, and less the cost of their own talk."""
+        earnings = self.episodes.returns + self.details.payments - talk_cost * self.details.offers
+        return replace(self.episodes, returns=earnings).mean_returns_of(list(seats))
 
 
 class EpisodeMetrics(EpisodeStatistics):
@@ -89,7 +89,7 @@ class EpisodeMetrics(EpisodeStatistics):
         details = self._details
         inputs = record.inputs
         decides = inputs.alive.numpy() & playing[:, None]  # [copy, agent]
-        details.offers += (were_sent(record.noise).numpy() & decides[..., None]).sum((1, 2))
+        details.offers += (were_sent(record.noise).numpy() & decides[..., None]).sum(2)
         details.rounds += ((record.noise.rates.numpy() > 0) & decides[..., None]).sum((1, 2))
         details.decisions += decides.sum(1)
         if SETTLED in record.choices:

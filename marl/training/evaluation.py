@@ -15,6 +15,7 @@ from marl.policy.actor import Actor
 from marl.policy.transplant import transplant
 from marl.runs.opponents import Opponent, scored_seats
 from marl.runs.statistics import Comparison, compare_paired
+from marl.runs.wording import score_of
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
 from marl.training.environments import evaluation_environments, labels, selection_environments
@@ -51,7 +52,10 @@ class Evaluation:
         """Over episodes, environments, and the agents that no opponent plays."""
         return float(np.mean([each["mean_return"] for each in self.reports]))
 
-    score = mean_return
+    @property
+    def score(self) -> float:
+        """The same, with any payments from opponents."""
+        return float(np.mean(list(map(score_of, self.reports))))
 
     @property
     def returns_by_team(self) -> dict[str, float]:
@@ -86,10 +90,16 @@ def evaluation_of(
         figures = report(played[-1], actor, scored_seats(actor, plan.opponents))
         if plan.is_thorough:
             figures |= _further_figures(played[-1], actor, environment, plan)
-        score = {"score": figures["mean_return"]} if plan.opponents else {}
+        score = {"score": figures["mean_return"] + _mean_payment(played[-1], actor, plan)} if plan.opponents else {}
         reports.append({"env": label, "deterministic": plan.deterministic, **figures, **score})
     scored = scored_seats(actors[0], plan.opponents)
     return Evaluation(reports, played, dict(env_changes), plan.deterministic, scored, plan.config.talk_cost)
+
+
+def _mean_payment(played: Played, actor: Actor, plan: EvaluationPlan) -> float:
+    """To an agent that no opponent plays."""
+    seats = scored_seats(actor, plan.opponents)
+    return float((played.earnings_of(seats) - played.episodes.mean_returns_of(seats)).mean())
 
 
 def _further_figures(played: Played, actor: Actor, environment: Environment, plan: EvaluationPlan) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.config.files import exactly, fingerprint_in, inexact_in, to_toml, toml_of
-from marl.config.layers import RESUME_SETTINGS, flag
+from marl.config.layers import RESUME_SETTINGS, flag, spelled
 from marl.config.settings import ARGUMENTS, Config, PolicyConfig, each_opponent
 from marl.envs.spec import EnvSpec, reading_of
 from marl.errors import UsageError, say
@@ -171,9 +171,14 @@ def take_weights(training: Training, run: str) -> None:
     config = training.config
     same_agents = saved["env"]["agents"] == training.actor.spec.agents
     same_teams = saved["policy"]["teams"] == config.teams and (same_agents or config.teams == "one")
-    if not same_teams or saved["opponents"] or config.opponent:
-        _take_teams(training, saved, run)
-        return
+    same_deals = PolicyConfig(**saved["policy"]).deals == config.deals
+    takes_all = same_teams and same_deals and not (saved["opponents"] or config.opponent)
+    (_take_all if takes_all else _take_teams)(training, saved, run)
+    if config.deals:
+        training.actor.network.dealer.settle_manners()
+
+
+def _take_all(training: Training, saved: Mapping[str, Any], run: str) -> None:
     team = SavedTeam(saved, training.actor.spec)
     state = saved["state"]
     _require_same_spaces(training, saved, team.spec)
@@ -238,7 +243,7 @@ def _take_teams(training: Training, saved: Mapping[str, Any], run: str) -> None:
 def _differences(training: Training, saved: Mapping[str, Any]) -> str:
     then = vars(PolicyConfig(**saved["policy"]))
     now = vars(training.config)
-    differing = [f"{flag(name)} {then[name]}" for name in then if then[name] != now[name]]
+    differing = [spelled(name, then[name]) for name in then if then[name] != now[name]]
     return f" It trained with {', '.join(differing)}." * bool(differing)
 
 

@@ -147,12 +147,12 @@ def test_apart_no_one_lost_offer_or_blackout_binds_only_some_and_a_lost_vote_ref
     agents = apart(dealers(3, "continuous", eagerness=100))
     rounds = range(agents["agent_0"].rounds)
     assert all(bound_apart(agents, lambda *link: True))
-    for lost in itertools.product(rounds[:4], agents, agents):
+    for lost in itertools.product(rounds[:5], agents, agents):
         assert len(set(bound_apart(agents, lambda *link, lost=lost: link != lost))) == 1
     for start in rounds:
-        assert bound_apart(agents, lambda turn, *_, start=start: turn < start) == [start > 2] * 3
+        assert bound_apart(agents, lambda turn, *_, start=start: turn < start) == [start > 3] * 3
     for lost in rounds:
-        assert bound_apart(agents, lambda turn, *_, lost=lost: turn != lost) == [lost > 1] * 3
+        assert bound_apart(agents, lambda turn, *_, lost=lost: turn != lost) == [lost not in (1, 2)] * 3
     for name in agents:
         assert not any(bound_apart(agents, lambda _, sender, listener, name=name: sender != name))
         assert not any(bound_apart(agents, lambda _, sender, listener, name=name: listener != name))
@@ -177,11 +177,13 @@ def test_apart_those_who_are_left_deal_once_they_are_told_who_is_there():
 def test_apart_an_offer_of_another_round_is_refused_and_nothing_is_lost():
     first, second = apart(dealers(2, "continuous", eagerness=100)).values()
     offers = {agent.name: agent.propose(np.ones(3)) for agent in (first, second)}
+    offers = {agent.name: agent.revise(offers) for agent in (first, second)}
+    assert sum(map(bool, offers.values())) == 1  # only the chair gives its terms away
     votes = {agent.name: agent.revise(offers) for agent in (first, second)}
     offers = {agent.name: agent.revise(votes) for agent in (first, second)}
-    with pytest.raises(marl.UsageError, match="agent_1 is for round 2, and this is round 3"):
+    with pytest.raises(marl.UsageError, match="agent_1 is for round 3, and this is round 4"):
         first.revise(votes)
-    for _ in range(first.rounds - 2):
+    for _ in range(first.rounds - 3):
         offers = {agent.name: agent.revise(offers) for agent in (first, second)}
     first.commit()
     assert first.deal["binds"]

@@ -1,5 +1,6 @@
 """Deals through the commands: what is refused, what is shown, and who else can take part."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -15,7 +16,7 @@ from marl.evaluation.deals import who_dealt
 from marl.policy.negotiation.deals.terms import Deal
 from marl.viz import strip
 from tests.deals.scenes import dealers, observations_for
-from tests.helpers import BRIEF, Rig, long, make_config, weights
+from tests.helpers import BRIEF, Rig, long, make_config, set_by_hand, weights
 
 TINY = {name: value for name, value in BRIEF.items() if name not in ("warmup", "batch_size")}
 
@@ -65,6 +66,39 @@ def test_a_run_shows_its_deals_and_can_be_an_opponent_that_keeps_to_its_own(trai
     against = train("marl/pollution-v0", payments=4, opponent={"factory": run.path}, seed=1, **TINY)
     theirs, ours = (marl.load_policy(each)._actor.network.dealer.judge for each in (run, against))
     assert ours.context.bias[:16].equal(theirs.context.bias[:16]) and ours.holds_out.tolist() == [1, 0]
+
+
+def test_scores_against_others_count_the_payments(train, tmp_path):
+    run = set_by_hand(
+        train("marl/pollution-v0", payments=4, **TINY),
+        planner=[[0, 1, 1, 0]] * 2,
+        pricer=[[9e3, -9e3]] * 2,
+        together=[1e4, 1e4],
+    )
+    result = marl.evaluate(run, opponent={"neighbour": run.path}, episodes=20)
+    assert (result["mean_return"], result["score"]) == (-1, 3)
+    sides = marl.tournament([f"{run.path}:latest", f"{run.path}:first"], episodes=4, out=tmp_path / "t.png")["sides"]
+    assert (sides["factory"]["returns"][0][0], sides["neighbour"]["returns"][0][0]) == (3, -4)
+
+
+def test_deals_can_be_added_to_agents_that_have_learned_to_act_alone(train):
+    alone = set_by_hand(train("marl/dilemma-v0", **TINY), proposer=[[-9, 9]] * 2)
+    (report,) = marl.evaluate(train("marl/dilemma-v0", deals=True, init_from=alone.path, **TINY), episodes=4)["reports"]
+    assert report["returns_by_team"]["agent_0"] - report["over_acting_alone"]["agent_0"]["gain"] == -1
+
+
+def test_with_turns_a_policy_must_be_shown_those_who_wait():
+    actor = dealers(2, "continuous", eagerness=100)
+    actor.spec = dataclasses.replace(actor.spec, has_turns=True)
+    policy = Policy(actor)
+    observations = observations_for(actor, np.random.default_rng(0))
+    with pytest.raises(marl.UsageError, match="waits for its turn is a party"):
+        policy.act({"agent_0": observations["agent_0"]})
+    assert (
+        list(policy.act(observations, agents=["agent_0"])) == ["agent_0"] and policy.trace()["agent_1"]["deal"]["binds"]
+    )
+    with pytest.raises(marl.UsageError, match="waits for its turn is a party"):
+        policy.act({"agent_1": observations["agent_1"]}, {"agent_1": 0}, agents=["agent_1"])
 
 
 def test_an_opponent_neither_explores_nor_accepts_on_a_whim():

@@ -42,6 +42,7 @@ EVERY_KIND = [
     (watching, {"algo": "mappo", "swarm_critic": True, "topology": "nearest:1", "minibatches": 1, "rounds": 1}),
     ("marl/levers-v0", {"algo": "qmix", "talk_cost": 0.1, "bits": 4}),
     ("marl/trade-v0", {"algo": "sac", "talk_across_teams": True, "max_grad_norm": 0.01}),
+    ("marl/coins-v0", {"algo": "mappo", "payments": 1, "ensemble": 2, "minibatches": 2, "policy_lr": 1e-3}),
 ]
 CLAIMING = ("marl/assignment-v0", {"algo": "mappo", "minibatches": 2, "optimiser": "adam", "policy_lr": 1e-3})
 

@@ -125,5 +125,7 @@ def test_each_is_refused_where_it_cannot_bargain(train):
 
     with pytest.raises(marl.UsageError, match="can only bargain"):
         train("marl/dilemma-v0", opponent="agent_1=negmas.sao:MiCRONegotiator")
+    with pytest.raises(marl.UsageError, match="must need no argument but ufun"):
+        Outsider(Negotiator, brief_for(opens=True))
     with pytest.raises(marl.UsageError, match="is not a run of marl/issues-v0"):
         Negotiator("tests/fixtures/format_2_sampled")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from marl.tasks.bargaining.side import NOTHING
-from marl.tasks.bargaining.tactics import AGREE, Brief, Tactic
+from marl.errors import UsageError, in_one_line
+from marl.tasks.bargaining.tactics import AGREE, NOTHING, Brief, Tactic
 
 
 class Outsider(Tactic):
@@ -26,7 +26,10 @@ class Outsider(Tactic):
         self._outcomes = list(map(tuple, scenario.outcomes.tolist()))
         self._relay = negmas.sao.ControlledSAONegotiator()  # never asked, since it is always told what to say
         self._mechanism = negmas.SAOMechanism(outcome_space=space, n_steps=brief.turns, one_offer_per_step=True)
-        both = [kind(ufun=ufun), self._relay]
+        try:
+            both = [kind(ufun=ufun), self._relay]
+        except TypeError as error:
+            raise UsageError(f"A negotiator's class must need no argument but ufun: {in_one_line(error)}") from error
         for negotiator in both if brief.opens else both[::-1]:
             self._mechanism.add(negotiator)
 

@@ -40,7 +40,10 @@ class Dealer(nn.Module):
         self.topology = make_topology(config.topology, groups.as_one_team())
         self.chair = Chair(groups, config, layout, known + agents)
         self.judge = Judge(groups, config, layout, known + agents)
-        self.bits = EXACT * agents * (layout.width + 1)  # in the terms that a separate agent sends on each decision
+        self.bits = EXACT * (
+            layout.width + 2
+        )  # for each agent on each decision: its ticket, and its clause of the terms
+        self.meets_opponents = False
         self._agents = agents
         self._layout = layout
         self._is_heard_by_all = config.topology == "full" and config.range is None
@@ -55,18 +58,19 @@ class Dealer(nn.Module):
     def follow(self, progress: float) -> None:
         for figure, (first, last) in zip(self.exploring, (LEFT_ALONE, TRIED, VARIED), strict=True):
             figure.fill_(last + (first - last) * (1 - progress) ** 2)
-        self._hold_out_unless_in_vain()
 
     def freeze(self, is_frozen: Tensor) -> None:
         """Those agents, [agent] bool, no longer learn."""
         self.explores &= ~is_frozen
-        self._hold_out_unless_in_vain()
+        self.meets_opponents = True
+        self.settle_manners()
 
-    def _hold_out_unless_in_vain(self) -> None:
-        """A refusal would teach a frozen agent nothing. Such an agent keeps to its own way."""
-        holds_out = self.judge.holds_out.data
-        learns = torch.zeros_like(holds_out).index_add(0, self.judge.group_of, self.explores.float()) > 0  # [group]
-        holds_out.copy_(self.explores.all().float().where(learns, holds_out))
+    def settle_manners(self) -> None:
+        """Learners hold out only among themselves, since a refusal would teach a frozen agent nothing.
+
+        Call this again after they have taken over other weights.
+        """
+        self.judge.set_holding_out(self.explores, not self.meets_opponents)
 
     def draw_lots(self, rows: int, rng: np.random.Generator, deterministic: bool) -> Lots:
         """In numpy. The chair is drawn, and offers are lost, even in deterministic play."""

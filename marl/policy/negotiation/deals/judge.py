@@ -42,6 +42,12 @@ class Judge(Stacked):
         super().keep_only(agent, group)
         self.seats = slice(agent, agent + 1)
 
+    @torch.no_grad()
+    def set_holding_out(self, agents: Tensor, holds_out: bool) -> None:
+        """For those `agents`, [agent] bool."""
+        is_theirs = torch.zeros_like(self.holds_out).index_add(0, self.group_of, agents.float()) > 0  # [group]
+        self.holds_out.masked_fill_(is_theirs, float(holds_out))
+
     def forward(self, known: Tensor, terms: Terms) -> Worths:
         clauses = torch.cat([terms.actions, torch.stack([terms.is_chair, terms.is_party], -1).float()], -1)
         clauses = clauses.flatten(1)[:, None].expand(-1, known.shape[1], -1)
