@@ -13,6 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
 
 long: .venv/.dev
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[jaxmarl]"
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
 
 check: lint

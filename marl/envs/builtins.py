@@ -79,6 +79,12 @@ BUILTINS = {
     "marl/deal-or-no-deal-v0": _bargaining("DealOrNoDeal", "two divide books, hats and balls, by alternating offers"),
     "marl/hunt-v0": _game("hunt:Hunt", "the hunter that finds the prey must tell the others where"),
     "marl/junction-v0": _game("junction:Junction", "cars that cannot see each other share a crossroads"),
+    "marl/spread-v0": _game("particles.scenarios:Spread", "MPE's: agents cover the landmarks without colliding"),
+    "marl/tag-v0": _game("particles.scenarios:Tag", "MPE's: slow hunters chase quick prey")._replace(
+        defaults={"teams": "by-name"}
+    ),
+    "marl/reference-v0": _game("particles.scenarios:Reference", "MPE's: each knows where the other should go"),
+    "marl/speaker-listener-v0": _game("particles.scenarios:SpeakerListener", "MPE's: one knows the way, and one walks"),
     "marl/assignment-v0": _game("games.assignment:Assignment", "agents with private values claim one job each"),
     "marl/paths-v0": Builtin("task", "marl.tasks.paths.env:Paths", "robots claim cells on their way from goal to goal"),
     "marl/bipedal-legs-v0": Builtin(
@@ -102,7 +108,8 @@ _CAMERA = '{"type": "GrayscaleObservation", "observation_shape": (64, 32), "stac
 LIBRARIES = [
     ("lbforaging", "marl train --env lbforaging:Foraging-8x8-2p-2f-v3"),
     ("rware", "marl train --env rware:rware-tiny-2ag-v2"),
-    ("vmas", "marl train --env vmas/balance --copies 64"),
+    ("vmas", "marl train --env vmas/balance"),
+    ("jaxmarl", """marl train --env jaxmarl/HeuristicEnemySMAX --env-kwargs '{"scenario": "2s3z"}'"""),
     ("mpe2", "marl train --env mpe/simple_spread-v4"),
     (
         "gymnasium-robotics",

@@ -22,6 +22,7 @@ from marl.envs.batched import BatchedEnv, BatchOptions, whole_number
 from marl.envs.builtins import BATCHED, BUILTINS, STOCK
 from marl.envs.copying import call_with_copies
 from marl.envs.foreign import refuse_running_statistics
+from marl.envs.jaxmarl import JaxMarl
 from marl.envs.joint import COULD_BE_SEVERAL
 from marl.envs.parallel import SingleCopy
 from marl.envs.vector import VectorAdapter, VectorEnv
@@ -160,6 +161,8 @@ def _factory(env: Code) -> Callable[..., Any]:
         return references.load(env)
     if env.startswith("vmas/"):
         return functools.partial(Vmas, env.removeprefix("vmas/"))
+    if env.startswith("jaxmarl/"):
+        return functools.partial(JaxMarl, env.removeprefix("jaxmarl/"))
     if env.startswith("mpe/"):
         _import_mpe()
     if env in pettingzoo.parallel_registry:

@@ -222,7 +222,10 @@ def test_ours_work_under_supersuit(name):
             env.reset()
         env.step({agent: env.action_space(agent).sample() for agent in env.agents})
 
-    one = supersuit.pettingzoo_env_to_vec_env_v1(pettingzoo.make("parallel", name))
+    alike = pettingzoo.make("parallel", name)
+    if re.search("/tag|speaker", name):  # their agents' spaces differ
+        alike = supersuit.pad_action_space_v0(supersuit.pad_observations_v0(alike))
+    one = supersuit.pettingzoo_env_to_vec_env_v1(alike)
     many = supersuit.concat_vec_envs_v1(one, 32)
     seen, rewards = many.reset()[0], many.step(np.stack([one.action_space.sample()] * many.num_envs))[1]
     assert len(np.unique(np.hstack([seen.reshape(32, -1), rewards.reshape(32, -1)]), axis=0)) > 1

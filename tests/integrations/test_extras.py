@@ -6,6 +6,7 @@ from marl.cli import main
 from tests.helpers import python
 
 EXTRAS = ["machin", "moviepy", "gym", "ray", "optuna", "wandb", "onnx", "onnxscript", "mpe2", "imageio_ffmpeg", "vmas"]
+EXTRAS += ["jaxmarl"]
 
 
 @pytest.fixture
@@ -38,6 +39,7 @@ print(sorted(sys.modules.keys() & {EXTRAS}))
         ("train --env mpe/simple_spread-v4", "mpe"),
         ("train --env pettingzoo.mpe.simple_spread_v3", "mpe"),
         ("train --env vmas/balance", "vmas"),
+        ("train --env jaxmarl/hanabi", "jaxmarl"),
         ("sweep --cluster local", "ray"),
         ("sweep --grid backend=marl,machin", "machin"),
         ("sweep --search rounds=0..2", "tune"),

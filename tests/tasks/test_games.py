@@ -115,7 +115,7 @@ def test_a_game_draws_the_move_that_was_made(name):
     for action in (0, 1):
         batch = marl.make_batched(name, draw=True)
         batch.begin(batch.everyone)
-        for _ in range(5 if name == "marl/junction-v0" else 1):  # its road starts empty
+        for _ in range(5 if re.search("junction|spread|tag-|reference", name) else 1):  # these start slowly
             batch.advance(batch.everyone, np.full((1, len(batch.spec.agents), 1), action, np.float32))
         pictures.append(batch.render())
     assert pictures[0].dtype == np.uint8 and (pictures[0] != pictures[1]).any()
