@@ -92,6 +92,7 @@ BUILTINS = {
     ),
     "marl/multiwalker-v0": _simulated("Multiwalker", "sisl/multiwalker-v10"),
     "marl/bipedal-v0": _simulated("Bipedal", "BipedalWalker-v3"),
+    "marl/bipedal-hardcore-v0": _simulated("BipedalHardcore", "BipedalWalkerHardcore-v3"),
     "marl/bipedal-legs-fast-v0": _simulated("BipedalLegs", "marl/bipedal-legs-v0"),
 }
 GAMES = [name for name, builtin in BUILTINS.items() if builtin.kind == "game"]

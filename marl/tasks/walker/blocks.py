@@ -9,6 +9,7 @@ from marl.tasks.walker.constants import FIRST_HULL, PARTS, START_PUSH
 from marl.tasks.walker.contacts import measure_walkers
 from marl.tasks.walker.ground import lay
 from marl.tasks.walker.lanes import WIDTH, kernel, where
+from marl.tasks.walker.obstacles import LEFT, lay_with_obstacles, place_of
 from marl.tasks.walker.randomness import after, seeded, uniform
 from marl.tasks.walker.sensors import OWN_SIZE, TEAM_SIZE, observe_self, observe_team
 from marl.tasks.walker.structs import Rows, cells, cells_of, rows_of
@@ -102,13 +103,17 @@ def restart(
     copies: np.ndarray,
     seeds: np.ndarray,
     pose: np.ndarray,
+    vertices: int,
 ) -> None:
     """Give each of `copies` new ground, the starting `pose`, and one push for all its hulls."""
     draws = ground.shape[1]
     for row in range(len(copies)):
         copy = copies[row]
         counter = seeded(seeds[row])
-        lay(ground[copy], counter)
+        if draws > place_of(LEFT, vertices):  # its rows have room for boxes
+            lay_with_obstacles(ground[copy], vertices, counter)
+        else:
+            lay(ground[copy], vertices, counter)
         for cell in range(len(pose)):
             bodies[copy, cell] = pose[cell]
         for hull in range(FIRST_HULL * _SAVED_CELLS, len(pose), PARTS * _SAVED_CELLS):

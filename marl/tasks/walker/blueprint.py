@@ -18,6 +18,7 @@ class Task(NamedTuple):
     has_load: bool
     vertices: int  # of the ground
     rules: dict[str, float]
+    has_obstacles: bool = False
 
 
 def _box(width: float, height: float) -> np.ndarray:
@@ -77,10 +78,10 @@ def _fill(record: Any, **fields: Any) -> None:
 
 def new_world(task: Task, room: int, copies: int) -> np.ndarray:
     """The memory in which one thread works on a block of `copies`, with `room` for that many walkers."""
-    walkers, has_load, vertices, rules = task
+    walkers, has_load, vertices, rules, has_obstacles = task
     memory = allocate(with_room_for(room), copies)
     world = memory.view(dtype_of(with_room_for(room), copies))[0]
-    _fill(world, walker_count=walkers, has_load=has_load, vertex_count=vertices)
+    _fill(world, walker_count=walkers, has_load=has_load, has_obstacles=has_obstacles, vertex_count=vertices)
     _fill(world["rules"], **rules, finish_line=(vertices - c.RUN_OFF) * c.EDGE_WIDTH)
     _fill(world["bodies"][c.GROUND], rotation=(1, 0))
     _fill(world["bodies"][c.GROUND]["shape"], friction=c.GROUND_FRICTION)

@@ -5,6 +5,7 @@ from marl.tasks.walker.constants import GROUND, LOAD, PARTS, SKIN
 from marl.tasks.walker.geometry import FAR, clamp, left_of, nowhere, turned_back
 from marl.tasks.walker.ground import edge_exists, edge_under, may_reach_ground, upwards, vertex
 from marl.tasks.walker.lanes import Lanes, Mask, Vec, anywhere, dot, higher, inline, kernel, lanes, lower, vec, where
+from marl.tasks.walker.obstacles import box_over
 from marl.tasks.walker.world import Body, Polygon, World
 
 
@@ -21,6 +22,8 @@ def find_contacts(world: World) -> None:
         walker.linked = nowhere()
         for part in range(hull, hull + PARTS):
             touch_ground(world, part, world.bodies[part].present)
+            if world.has_obstacles:
+                world.bodies[part].meets |= touch_obstacles(world, part, world.bodies[part].present)
             if world.has_load:
                 walker.linked |= _touch_body(world, LOAD, part, part != hull)
         for other in range(number):
@@ -81,7 +84,7 @@ def touch_ground(world: World, index: int, wanted: Mask) -> None:
             edge.normals[0] = up
             edge.normals[1] = -up
             candidates = near & (number <= end) & edge_exists(world, number)
-            touching = _collide(world, GROUND, index, edge, candidates, slot)
+            touching = _collide(world, GROUND, index, edge, candidates, slot, 0.0)
             first, last = where(touching, lower(first, number), first), where(touching, number, last)
             number += 1
     began = (first < body.first_edge) | (last > body.last_edge)
@@ -89,6 +92,34 @@ def touch_ground(world: World, index: int, wanted: Mask) -> None:
     _sense(body, wanted & began, wanted & ended)
     body.first_edge = where(wanted, first, body.first_edge)
     body.last_edge = where(wanted, last, body.last_edge)
+
+
+@kernel
+def touch_obstacles(world: World, index: int, wanted: Mask) -> Mask:
+    """Add a body's contacts with each box near it. Returns where there are any."""
+    body = world.bodies[index]
+    slot = world.contact_count
+    touching = nowhere()
+    near = wanted & may_reach_ground(world, body, False)
+    edge = edge_under(body.low.x - SKIN)
+    end = edge_under(body.high.x + SKIN)
+    is_first = True
+    while anywhere(near & (edge <= end)):
+        candidates = near & (edge <= end) & box_over(world, edge, is_first, world.box)
+        if anywhere(candidates):
+            touching |= _collide(world, GROUND, index, world.box, candidates, slot, SKIN)
+        is_first = False
+        edge += 1
+    return touching
+
+
+@kernel
+def strike_obstacles(world: World, index: int, wanted: Mask) -> None:
+    """The same for an impact during a step, which the body feels at once."""
+    body = world.bodies[index]
+    touching = touch_obstacles(world, index, wanted)
+    _sense(body, touching & ~body.rubbing, nowhere())
+    body.rubbing |= touching
 
 
 @kernel
@@ -101,7 +132,7 @@ def _touch_body(world: World, first: int, second: int, is_felt: bool) -> Mask:
     )
     if not anywhere(near):
         return near
-    touching = _collide(world, first, second, a.placed, near, world.contact_count)
+    touching = _collide(world, first, second, a.placed, near, world.contact_count, SKIN)
     if is_felt:
         a.meets |= touching
         b.meets |= touching
@@ -140,8 +171,11 @@ def _side_facing(shape: Polygon, normal: Vec) -> tuple[Vec, Vec]:
 
 
 @kernel
-def _collide(world: World, first: int, second: int, shape: Polygon, near: Mask, slot: int) -> Mask:
-    """Add up to two contacts between `shape`, which belongs to body `first`, and body `second`."""
+def _collide(world: World, first: int, second: int, shape: Polygon, near: Mask, slot: int, overhang: float) -> Mask:
+    """Add up to two contacts between `shape`, which belongs to body `first`, and body `second`.
+
+    They may lie as far as `overhang` beyond the ends of a side.
+    """
     other = world.bodies[second].placed
     gap, normal, start, end = _widest_gap(shape, other)
     if not anywhere(near & (gap <= SKIN)):
@@ -162,7 +196,6 @@ def _collide(world: World, first: int, second: int, shape: Polygon, near: Mask, 
 
     # The contacts are the ends of that part of the opposing side, p to q, which lies over the face.
     along = left_of(normal)
-    overhang = 0.0 if first == GROUND else SKIN
     at_p = dot(along, p - start)
     at_q = dot(along, q - start)
     length = dot(along, end - start)

@@ -3,10 +3,11 @@
 from marl.tasks.walker.articulation import close_joint
 from marl.tasks.walker.bodies import coast, give, hull_of, place, shove, transform
 from marl.tasks.walker.constants import DT, EDGE_WIDTH, GROUND, LOAD, MAX_SHIFT, PARTS, SKIN, SLOP
-from marl.tasks.walker.contacts import touch_ground
+from marl.tasks.walker.contacts import strike_obstacles, touch_ground
 from marl.tasks.walker.geometry import FAR, clamp, nowhere, rotation_by, turned
 from marl.tasks.walker.ground import edge_exists, edge_under, may_reach_ground, upwards, vertex
 from marl.tasks.walker.lanes import Lanes, Mask, Vec, anywhere, dot, higher, inline, kernel, lanes, lower, where
+from marl.tasks.walker.obstacles import box_over
 from marl.tasks.walker.solver import stop_alone
 from marl.tasks.walker.world import Body, Polygon, World
 
@@ -113,6 +114,8 @@ def stop_at_ground(world: World, index: int) -> None:
 
         world.contact_count = 0  # the step's own contacts have been used by now
         touch_ground(world, index, hit)
+        if world.has_obstacles:
+            strike_obstacles(world, index, hit)
         working = hit
         for _pass in range(IMPACT_PASSES):
             working &= separate(world, 0, world.contact_count, IMPACT_EASING, working) > 1.5 * SLOP
@@ -146,6 +149,28 @@ def _time_of_impact(world: World, body: Body, wanted: Mask) -> Lanes:
             earliest = _earlier(earliest, above, dot(up, before.corners[k] - left), dot(up, after.corners[k] - left))
         earliest = _earlier(earliest, here, _outside(before, right), _outside(after, right))
         number += 1
+    return lower(earliest, _time_to_an_obstacle(world, body, wanted)) if world.has_obstacles else earliest
+
+
+@kernel
+def _time_to_an_obstacle(world: World, body: Body, wanted: Mask) -> Lanes:
+    """Likewise, for a corner of the body or of a box. `world.before` is where the body started."""
+    before = world.before
+    after = body.placed
+    box = world.box
+    earliest = lanes(1)
+    edge = edge_under(body.low.x - SKIN)
+    end = edge_under(body.high.x + SKIN)
+    is_first = True
+    while anywhere(wanted & (edge <= end)):
+        here = wanted & (edge <= end) & box_over(world, edge, is_first, box)
+        if anywhere(here):
+            for k in range(after.count):
+                earliest = _earlier(earliest, here, _outside(box, before.corners[k]), _outside(box, after.corners[k]))
+            for k in range(box.count):
+                earliest = _earlier(earliest, here, _outside(before, box.corners[k]), _outside(after, box.corners[k]))
+        is_first = False
+        edge += 1
     return earliest
 
 

@@ -52,7 +52,7 @@ class CudaEngine:
         pass
 
     def _launch(self, job: int, seeds: Tensor, *of_a_step: Tensor) -> None:
-        numbers = (job, *self.ground.shape, *self._sizes)
+        numbers = (job, *self.ground.shape, *self._sizes, self.task.vertices)
         device = self.table.device
         tensors = self._chosen, self._everyone, seeds, self.counters, self.memory, *self._constants
         pointers = [each.data_ptr() for each in (*tensors, self.table, self.ground, *of_a_step)]

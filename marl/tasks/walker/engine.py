@@ -15,7 +15,7 @@ from numba.core import event
 from marl.compiling import cached
 from marl.envs import streams
 from marl.errors import say
-from marl.tasks.walker import blocks, blueprint, lanes, randomness
+from marl.tasks.walker import blocks, blueprint, lanes, obstacles, randomness
 from marl.tasks.walker.constants import MAX_WALKERS
 from marl.tasks.walker.lanes import WIDTH
 from marl.tasks.walker.randomness import PER_DRAW, QUANTILES
@@ -76,7 +76,7 @@ def kernels() -> Kernels:
     with event.install_listener("numba:compile", _Announcer()):
         return Kernels(
             _compile(run, types.uint8[::1], _TABLE, _TABLE, _INDICES, _INDICES, types.boolean, *[_TABLE] * 5),
-            _compile(restart, _TABLE, _TABLE, _COUNTERS, _INDICES, _INDICES, _ROW),
+            _compile(restart, _TABLE, _TABLE, _COUNTERS, _INDICES, _INDICES, _ROW, types.int64),
             _compile(draw, _COUNTERS, _INDICES, _ROW, _TABLE),
         )
 
@@ -98,7 +98,8 @@ class Engine:
         self.pose = blueprint.starting_pose(task.walkers, task.has_load).view(np.float32)
         self.table = np.tile(self.pose, (copies, 1))
         self.bodies = self.table.view(blueprint.BODY_STATE)  # [copy, body], with named fields
-        self.ground = np.zeros((copies, 2 * task.vertices + 1), np.float32)  # as World.ground describes
+        lists = 2 + obstacles.SIDES * task.has_obstacles
+        self.ground = np.zeros((copies, lists * task.vertices + 1), np.float32)  # as World.ground describes
         self.heights = self.ground[:, : task.vertices]
         self.counters = np.zeros(copies, np.uint64)  # of each copy's random stream
         self._worlds = [blueprint.new_world(task, MAX_WALKERS, WIDTH) for _ in range(threads)]
@@ -118,7 +119,7 @@ class Engine:
 
     def restart(self, copies: np.ndarray, seeds: np.ndarray) -> None:
         chosen = (np.ascontiguousarray(each, np.int64) for each in (copies, seeds))
-        self._kernels.restart(self.table, self.ground, self.counters, *chosen, self.pose)
+        self._kernels.restart(self.table, self.ground, self.counters, *chosen, self.pose, self.task.vertices)
 
     def run(self, copies: np.ndarray, actions: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Step `copies`, or with no actions only look. Returns observations, rewards and terminations."""

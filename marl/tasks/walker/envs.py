@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.batches import Array, library_of, take
-from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
+from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, switch, whole_number
 from marl.envs.spec import ONE_AGENT, EnvSpec, Observation
 from marl.envs.walker_metrics import WalkerMetrics
 from marl.errors import UsageError
@@ -19,6 +19,7 @@ from marl.tasks.walker import blueprint
 from marl.tasks.walker import constants as c
 from marl.tasks.walker.drawing import draw
 from marl.tasks.walker.engine import Engine
+from marl.tasks.walker.obstacles import boxes_in
 from marl.tasks.walker.sensors import OWN_SIZE, TEAM_SIZE
 
 _X, _ANGLE, _PRESENT = (blueprint.COLUMNS[name] for name in ("position", "angle", "present"))
@@ -51,7 +52,9 @@ class _Simulated(BatchedEnv):
         return self.engine.bodies[copy]
 
     def painter(self, copy: int) -> Callable[[np.ndarray], np.ndarray]:
-        return functools.partial(draw, heights=self.engine.heights[copy].copy())
+        engine = self.engine
+        boxes = boxes_in(engine.ground[copy], engine.task.vertices)
+        return functools.partial(draw, heights=engine.heights[copy].copy(), boxes=boxes)
 
     def walker_metrics(self, copy: int) -> WalkerMetrics:
         bodies = self.engine.bodies[copy]
@@ -164,17 +167,14 @@ class Bipedal(_Simulated):
     def __init__(
         self, options: BatchOptions, hardcore: bool = False, max_episode_steps: int = 1600, threads: int = 1
     ) -> None:
-        if hardcore:
-            raise UsageError("hardcore is not supported by the simulator. Train on BipedalWalkerHardcore-v3 instead.")
         spec = EnvSpec.of(
             {agent: _spaces(len(self.seen[agent]), len(self.moved[agent])) for agent in self.seen},
             topology="line" if len(self.seen) > 1 else "full",
             fps=c.FPS,
         )
         length = whole_number("max_episode_steps", max_episode_steps, 1)
-        engine = Engine(
-            options.copies, blueprint.Task(1, False, c.TERRAIN_LENGTH, {}), whole_number("threads", threads, 1)
-        )
+        task = blueprint.Task(1, False, c.TERRAIN_LENGTH, {}, switch("hardcore", hardcore))
+        engine = Engine(options.copies, task, whole_number("threads", threads, 1))
         super().__init__(spec, options, engine, length)
         self._columns = np.array(list(self.seen.values()))
 
@@ -186,6 +186,13 @@ class Bipedal(_Simulated):
     def _advance(self, copies: np.ndarray, actions: np.ndarray) -> TimeStep:
         observations, rewards, ended = self.engine.run(copies, actions)
         return self._timestep(copies, observations[:, 0, self._columns], rewards, ended)
+
+
+class BipedalHardcore(Bipedal):
+    """`BipedalWalkerHardcore-v3`."""
+
+    def __init__(self, options: BatchOptions, max_episode_steps: int = 2000, threads: int = 1) -> None:
+        super().__init__(options, True, max_episode_steps, threads)
 
 
 class BipedalLegs(Bipedal):

@@ -42,13 +42,11 @@ def may_reach_ground(world: World, body: Body, is_long: bool) -> Mask:
 
 
 @kernel
-def lay(row: np.ndarray, counter: np.uint64) -> None:
+def lay(row: np.ndarray, count: int, counter: np.uint64) -> None:
     """Fill one copy's row of `World.ground`, from the next two random numbers for each vertex.
 
-    The slope is a random walk that fades, and leans back towards the starting level. Every five to nine
-    edges comes a flat one.
+    Every five to nine edges comes a flat one.
     """
-    count = len(row) // 2
     height = GROUND_LEVEL
     slope = 0.0
     next_flat = FLAT_START
@@ -56,10 +54,22 @@ def lay(row: np.ndarray, counter: np.uint64) -> None:
         if i == next_flat:
             next_flat += 5 + int(5 * uniform(counter, count + i))
         else:
-            slope = 0.8 * slope + 0.01 * np.sign(GROUND_LEVEL - height)
-            slope += (2 * uniform(counter, i) - 1) * PIXEL if i > FLAT_START else 0.0
+            slope = next_slope(slope, height, i, counter)
             height += slope
         row[i] = height
+    note_tops(row, count)
+
+
+@inline
+def next_slope(slope: float, height: float, index: int, counter: np.uint64) -> float:
+    """A random walk that fades, and leans back towards the starting level."""
+    slope = 0.8 * slope + 0.01 * np.sign(GROUND_LEVEL - height)
+    return slope + ((2 * uniform(counter, index) - 1) * PIXEL if index > FLAT_START else 0.0)
+
+
+@kernel
+def note_tops(row: np.ndarray, count: int) -> None:
+    """After the heights come the highest near each vertex, and then the highest of all."""
     row[2 * count] = row[0]
     for i in range(count):
         top = row[i]

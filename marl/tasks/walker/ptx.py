@@ -26,7 +26,7 @@ from marl.tasks.walker.world import BodyState, with_room_for
 
 ENTRY = "walk"
 RESTART, LOOK, STEP = range(3)  # the jobs
-NUMBERS = 5  # the parameters of ENTRY are those of `work` after the first: this many numbers, and then pointers
+NUMBERS = 6  # the parameters of ENTRY are those of `work` after the first: this many numbers, and then pointers
 _POINTED = [types.uint8, types.int64, types.int64, types.uint64, *[types.float32] * 10]
 carray = get_cfarray_intrinsic("C", None)  # numba.carray itself needs reference counting
 
@@ -44,7 +44,7 @@ def _compiled(walkers: int) -> Any:
 
     # fmt: off
     def work(
-        copy: int, job: int, count: int, columns: int, normals: int, observed: int,
+        copy: int, job: int, count: int, columns: int, normals: int, observed: int, vertices: int,
         chosen: Any, everyone: Any, seeds: Any, counters: Any, memory: Any, pose: Any, quantiles: Any,
         bodies: Any, ground: Any, actions: Any, noise: Any, observations: Any, rewards: Any, terminated: Any,
     ) -> int:
@@ -55,7 +55,7 @@ def _compiled(walkers: int) -> Any:
         table = carray(bodies, (count, saved))
         heights = carray(ground, (count, columns))
         if job == RESTART:
-            blocks.restart(table, heights, streams, own, carray(seeds, count)[copy:], carray(pose, saved))
+            blocks.restart(table, heights, streams, own, carray(seeds, count)[copy:], carray(pose, saved), vertices)
             return 0
         errors = carray(noise, (count, normals))
         randomness.draw_normals(streams, own, carray(quantiles, known), errors[copy:])

@@ -8,6 +8,7 @@ from marl.tasks.walker.constants import FPS, LOAD, LOAD_LENGTH_PER_WALKER, PARTS
 from marl.tasks.walker.geometry import cross
 from marl.tasks.walker.ground import edge_exists, edge_under, vertex
 from marl.tasks.walker.lanes import Vec, anywhere, dot, higher, inline, kernel, lanes, lower, vec, where
+from marl.tasks.walker.obstacles import box_over
 from marl.tasks.walker.structs import Rows
 from marl.tasks.walker.world import Body, World
 
@@ -85,11 +86,34 @@ def _scan(world: World, number: int) -> None:
                 share = height / (to_right - to_left)
                 world.lidar[ray] = where(crosses & (share >= 0), lower(share, world.lidar[ray]), world.lidar[ray])
         edge += 1
+    if world.has_obstacles:
+        _scan_obstacles(world, eye)
     if world.has_load:
         for other in range(world.walker_count):
             if anywhere((world.walkers[other].right > eye.x) & (world.walkers[other].left < eye.x + RAY_LENGTH)):
                 for index in range(hull_of(other) + (other == number), hull_of(other + 1)):
                     _shade(world, eye, world.bodies[index])
+
+
+@kernel
+def _scan_obstacles(world: World, eye: Vec) -> None:
+    """Every ray points down and forwards, so it enters a box by its top or its left side."""
+    box = world.box
+    edge = edge_under(eye.x)
+    end = edge_under(eye.x + _RAY_X[-1])
+    is_first = True
+    while anywhere(edge <= end):
+        here = (edge <= end) & box_over(world, edge, is_first, box)
+        if anywhere(here):
+            near = box.corners[3] - eye
+            far = box.corners[1] - eye
+            for ray in range(RAYS):
+                forwards = max(_RAY_X[ray], 1e-9)
+                enters = higher(near.x / forwards, near.y / _RAY_Y[ray])
+                leaves = lower(lower(far.x / forwards, far.y / _RAY_Y[ray]), world.lidar[ray])
+                world.lidar[ray] = where(here & (enters > 0) & (enters <= leaves), enters, world.lidar[ray])
+        is_first = False
+        edge += 1
 
 
 @kernel

@@ -27,7 +27,7 @@ class BodyState:
     touching: Mask  # the contact sensor
     first_edge: Lanes  # the span of ground edges that it touches, which is empty if first > last
     last_edge: Lanes
-    rubbing: Mask  # it touches another body
+    rubbing: Mask  # it touches another body, or an obstacle
 
 
 class Polygon:
@@ -143,11 +143,13 @@ class Rules:
 class World:
     walker_count: int
     has_load: int
+    has_obstacles: int
     vertex_count: int
     contact_count: int
-    ground: Rows  # the height of each vertex; then the highest near each; then the highest of all
+    ground: Rows  # the height of each vertex; then the highest near each; then the highest of all; then any boxes
     rules: Rules
     edge: Polygon  # scratch: one edge of the ground
+    box: Polygon  # scratch: one of the obstacles
     before: Polygon  # scratch: a body where it started
     load_motion: Row
     lone_motion: Row

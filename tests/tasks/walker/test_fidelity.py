@@ -1,6 +1,8 @@
 """The simulator against Box2D."""
 
 import functools
+import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,14 +10,17 @@ import pytest
 import marl
 from marl.envs.builtins import STOCK
 from marl.tasks.walker import constants as c
+from marl.tasks.walker.obstacles import boxes_in
 from tests.tasks.walker.twins import (
     BIPEDAL,
+    HARDCORE,
     MULTIWALKER,
     at_random,
     by_heuristic,
     make_stock,
     put,
     read_bodies,
+    read_ground,
     step_both,
     velocity_errors,
 )
@@ -24,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 NOISELESS = {"position_noise": 0, "angle_noise": 0}
 FOOT_SENSORS, LIDAR = [8, 13], range(14, 24)
-CASES = [(name, actor) for name in (MULTIWALKER, BIPEDAL) for actor in (at_random, by_heuristic)]
+CASES = [(name, actor) for name in (MULTIWALKER, BIPEDAL, HARDCORE) for actor in (at_random, by_heuristic)]
 
 
 @functools.cache
@@ -71,7 +76,8 @@ def test_one_step_gives_the_same_rewards_endings_and_foot_contacts(name, actor):
     stock, ours, _, acted = both(name, actor)
     assert stock.terminated.any() and (stock.terminated == ours.terminated).all()
     errors = np.abs(stock.rewards - ours.rewards)
-    assert np.median(errors) < 1e-3 and np.percentile(errors, 99) < 0.02
+    # Among obstacles, legs are wedged more often, and there Box2D's solver is furthest from converging.
+    assert np.median(errors) < 1e-3 and np.percentile(errors, 99) < (0.025 if name == HARDCORE else 0.02)
     assert (stock.observations == ours.observations)[acted][:, FOOT_SENSORS].mean() > 0.98
 
 
@@ -119,6 +125,39 @@ def test_the_ground_and_the_sensor_noise_are_as_rough_as_the_stock_ones():
         return heights.std(), slopes.std(), np.diff(slopes).std(), (slopes == 0).mean()
 
     np.testing.assert_allclose(roughness(simulator.engine.heights), roughness(heights), rtol=0.04)
+
+
+def test_that_measure_notices_missing_obstacles():
+    stock, _, simulator, _ = both(HARDCORE, at_random)
+    assert stock.bodies["rubbing"].any(1).mean() > 0.15  # so they were touched
+    bare = marl.make_batched(BIPEDAL, simulator.copies)
+    bare.engine.ground[:] = simulator.engine.ground[:, : bare.engine.ground.shape[1]]
+    put(bare, stock.bodies)
+    errors = np.abs(bare.engine.run(bare.everyone, None)[0] - stock.observations)
+    assert (errors[..., LIDAR] > 1e-2).mean() > 0.1
+
+
+def test_obstacles_are_the_stock_ones_and_as_common():
+    def features(heights, boxes):
+        """Each box's size with the ground around it, and each stretch between two boxes."""
+        boxes = boxes[boxes[:, 1] < 185 * c.EDGE_WIDTH] / c.EDGE_WIDTH
+        for (left, right, bottom, top), later in itertools.pairwise(boxes):
+            around = heights[round(left) : round(right) + 1] / c.EDGE_WIDTH - top
+            yield "box", *np.rint(4 * np.array([right - left, top - bottom, *around])).astype(int).tolist()
+            yield "gap", round(later[0] - right)
+
+    env, simulator = make_stock(HARDCORE), marl.make_batched(HARDCORE, 400)
+    simulator.reset()
+    ours = Counter(each for row in simulator.engine.ground for each in features(row[:200], boxes_in(row, 200)))
+    theirs, levels = Counter(), []
+    for seed in range(400):
+        env.reset(seed=seed)
+        heights, *sides = read_ground(env)
+        theirs.update(features(heights, boxes_in(np.hstack([np.zeros(401), *sides]), 200)))
+        levels.append(heights)
+    assert ours.keys() == theirs.keys() and len(ours) > 12
+    assert all(abs(ours[kind] - theirs[kind]) < 5 * theirs[kind] ** 0.5 for kind in theirs)
+    assert simulator.engine.heights.std() == pytest.approx(np.std(levels), rel=0.06)
 
 
 def random_episodes(name, count, limit):

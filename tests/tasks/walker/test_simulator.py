@@ -114,7 +114,7 @@ def test_state_is_the_stock_one():
         (MULTIWALKER, {"shared_reward": "no"}, "shared_reward cannot be 'no'"),
         (MULTIWALKER, {"fall_reward": float("nan")}, "fall_reward"),
         (MULTIWALKER, {"threads": 0}, "threads"),
-        (BIPEDAL, {"hardcore": True}, "hardcore is not supported"),
+        (BIPEDAL, {"hardcore": 2}, "hardcore must be true or false"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(name, kwargs, complaint):
