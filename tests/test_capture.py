@@ -173,7 +173,7 @@ def kernel_names(taped):
     return {getattr(getattr(step, "func", step), "__name__", "") for step in recorded.kernels}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_that_compiles_the_fused_steps_ends_as_one_that_finds_them_cached(tmp_path):
     flags = "--env marl/relay-v0 --steps 200 --warmup 100 --critic-hidden 100 --eval-episodes 1 --no-gifs --quiet"
     for name in ("fresh", "cached"):

@@ -64,7 +64,7 @@ def test_a_closed_pipe_ends_no_run(tmp_path, chatty, workers):
     assert (tmp_path / "run/result.json").is_file()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_nor_does_it_change_a_commands_status(tmp_path):
     script = f"import marl; marl.train({GAME!r}, steps=50, eval_episodes=1, out={str(tmp_path)!r})"
     assert into_a_closed_pipe("-c", script) == 0
@@ -139,6 +139,7 @@ def damaged(tree):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("table", TABLES)
+@pytest.mark.long
 def test_no_damaged_line_in_a_log_gives_a_traceback(train, capsys, table):
     run = train(GAME, **BRIEF)
     path, last = run.path / f"{table}.jsonl", rows(run, table)[-1]

@@ -2,6 +2,7 @@
 
 from marl.algorithms.base import Algorithm, OnPolicy
 from marl.algorithms.ddpg import DDPG, MADDPG
+from marl.algorithms.happo import HAPPO
 from marl.algorithms.losses import live_mean
 from marl.algorithms.off_policy import OffPolicy
 from marl.algorithms.optimiser import Optimiser
@@ -14,6 +15,7 @@ from marl.rollout.rollout import Trajectory, Transitions
 
 __all__ = [
     "DDPG",
+    "HAPPO",
     "MADDPG",
     "MAPPO",
     "MASAC",

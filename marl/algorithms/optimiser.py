@@ -1,7 +1,8 @@
 """Adam with each team's gradient clipped alone, and schedules."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,8 @@ class Optimiser(Stateful):
         self._teams = len(groups.teams)
         owners = group_of_each_weight(module)
         team_of = torch.as_tensor(groups.team_of_group)[owners].where(owners != NO_GROUP, self._teams)
+        self._owners = owners.to(self.exp_avg.device)
+        self._held: list[tuple[Tensor, Tensor, Tensor]] = []  # a state, where it may not change, and its values
         self._team_of = team_of.to(self.exp_avg.device)
 
     def minimise(self, loss: Tensor, learning_rate: float) -> float | Tensor:
@@ -103,9 +106,28 @@ class Optimiser(Stateful):
         self.steps += 1
         self._counter.fill_(self.steps)
         self.weights.get()  # a graph would not notice a parameter that has moved
-        if gradient.is_cpu:
-            self._step(loss, gradient, learning_rate)
-            return
+        if self._held:  # or their gradient would count towards the limit
+            gradient = gradient.masked_fill(self._held[0][1], 0)
+        (self._step if gradient.is_cpu else self._step_on_device)(loss, gradient, learning_rate)
+        for state, is_held, values in self._held:
+            state.copy_(values.where(is_held, state))
+
+    @contextlib.contextmanager
+    def only(self, group: int) -> Iterator[None]:
+        """Inside this, the other groups keep their weights and their moments."""
+        self._held = [
+            (state, (owners != group) & (owners != NO_GROUP), state.clone()) for state, owners in self._with_owners()
+        ]
+        try:
+            yield
+        finally:
+            self._held = []
+
+    def _with_owners(self) -> list[tuple[Tensor, Tensor]]:
+        """All that a step changes, the weights first, with the group that owns each number."""
+        return [(vector, self._owners) for vector in (self.weights.get(), self.exp_avg, self.exp_avg_sq)]
+
+    def _step_on_device(self, loss: Any, gradient: Tensor, learning_rate: float) -> None:
         if self._routine_step is None:
             self._routine_step = capture(self._step, gradient.device, changes=self._changing())
         step = self._routine_step if self._is_routine else self._step

@@ -22,8 +22,10 @@ from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
 from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
+from marl.algorithms.pacing import Brake, Pace
 from marl.algorithms.updater import Losses, Metrics
 from marl.batches import Batch, as_tensors, map_arrays, take
+from marl.budget import Budget
 from marl.capture import rounded_up
 from marl.config.options import FRACTION, NONE, NOT_NEGATIVE, POSITIVE, SCHEDULE, SWITCH, count, option
 from marl.config.settings import Config
@@ -34,11 +36,13 @@ from marl.policy.encoders import Features
 from marl.policy.memory import State
 from marl.policy.negotiation.channel import EXACT
 from marl.policy.normaliser import Normaliser
+from marl.rollout.collector import CollectRequest
 from marl.rollout.pool import count_copies
 from marl.rollout.rollout import PADDING, Trajectory
 
 VALUE_MEMORY = 10  # batches; the scale of early returns, all falls, says little of later ones
 VALUED_AT_ONCE = 1024  # rows; a whole rollout's hidden layers would set the run's peak of memory
+MOST_WEIGHT = 2.0  # of a sample that older weights drew
 RATIO_TOLERANCE = 0.01  # rounding alone moves the first ratio far less
 
 
@@ -64,6 +68,9 @@ class PPO(OnPolicy):
     class Settings(OnPolicy.Settings):
         epochs: int = option(8, count(1), "passes over a rollout")
         minibatches: int = option(4, count(1), "optimiser steps in a pass")
+        most_rollout_steps: int | None = option(None, NONE | count(1),
+            "rollouts grow up to this as the run goes on, with fewer passes and more minibatches")
+        collect_ahead: bool = option(False, SWITCH, "workers collect the next rollout during the updates on this one")
         gae_lambda: float = option(0.9, FRACTION, "advantages from one step (0) to whole returns (1)")
         clip: float = option(0.2, POSITIVE, "how far the probability ratio may move from 1")
         clip_schedule: str = option("constant", SCHEDULE, "how that falls over the budget")
@@ -72,6 +79,8 @@ class PPO(OnPolicy):
         optimism: float = option(0.0, FRACTION,
             "the policy acts this share of a rollout's change ahead of itself, so that rivals stop going in circles")
         target_kl: float | None = option(None, NONE | POSITIVE, "leave a rollout once the policy has moved this far")
+        most_kl: float | None = option(None, NONE | POSITIVE,
+            "the policy's learning rate is lowered while rollouts move it further than this")
         normalise_values: bool = option(True, SWITCH, "the critic predicts returns scaled by running statistics")
     # fmt: on
 
@@ -79,7 +88,7 @@ class PPO(OnPolicy):
     recurrent = learns_to_send = learns_choices = persuades = True
     capturable = needs_rewards = True
     defaults = {"steps": 200_000, "max_grad_norm": 0.5, "action_penalty": 0.0}  # noqa: RUF012
-    saved = ("critic_state", "_patience")
+    saved: tuple[str, ...] = ("critic_state", "_patience")
     settings: Settings
 
     def __init__(self, actor: Actor, config: Config) -> None:
@@ -94,6 +103,10 @@ class PPO(OnPolicy):
         self.counts |= {"critic_updates": 0, "policy_updates": 0}
         if self.settings.optimism:
             self.last_change = torch.zeros_like(self.policy_optimiser.weights.get())
+        self._pace = self._pace_at(0)
+        self._brake = None if self.settings.most_kl is None else Brake(self.settings.most_kl)
+        if self._brake is not None:
+            self.saved = (*self.saved, "_brake")
         self._patience = 0  # how many more rollouts may end an episode before the policy waits for a reward
         self._has_warned = False
         # These follow schedules. As tensors, they can change under a capture.
@@ -103,13 +116,26 @@ class PPO(OnPolicy):
         """Estimate the advantages once, and then take several passes over the rollout in minibatches."""
         batch = self.estimate_advantages(trajectory, next_inputs)
         rates = {
-            "policy": self.learning_rate(self.config.policy_lr),
+            "policy": self.learning_rate(self.config.policy_lr) * (1 if self._brake is None else self._brake.share),
             "critic": self.learning_rate(self.config.critic_lr),
         }
         if self._waits_for_a_reward(trajectory):
             del rates["policy"]  # Until the first reward, only the critic learns.
         weights_before = self.policy_optimiser.weights.get().clone()
 
+        kls = []
+        for metrics in self.descend(batch, trajectory, rates):
+            kls.append(metrics.get("kl", 0.0))
+            yield metrics
+
+        if self._brake is not None and kls:
+            last_pass = kls[-self._pace.minibatches :]
+            self._brake.follow(float(sum(last_pass)) / len(last_pass))
+        if self.settings.optimism:
+            self._optimistic_step(weights_before)
+
+    def descend(self, batch: PPOBatch, trajectory: Trajectory, rates: dict[str, float]) -> Iterator[Metrics]:
+        """A step on each minibatch of each pass, for the optimisers that have `rates`."""
         for index, minibatch in enumerate(self._epochs_of_minibatches(batch, trajectory)):
             gradients = self.updater.gradients(minibatch)  # of `policy_loss`, and of the critic's squared error
             metrics = self._check_first_ratio(gradients.metrics, is_first=index == 0)
@@ -119,9 +145,6 @@ class PPO(OnPolicy):
             for name in rates:
                 self.counts[f"{name}_updates"] += 1
             yield metrics
-
-        if self.settings.optimism:
-            self._optimistic_step(weights_before)
 
     def policy_loss(self, batch: PPOBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """The clipped surrogate, less the entropy bonus; and metrics."""
@@ -199,7 +222,36 @@ class PPO(OnPolicy):
             state=trajectory.state,
             critic_state=critic_state,
         )
+        if self.settings.collect_ahead:
+            return self._brought_up_to_date(batch, trajectory)
         return self._with_dealings(batch, trajectory, advantages / reward_unit) if self.config.deals else batch
+
+    @torch.no_grad()
+    def present_log_probs(self, batch: PPOBatch, trajectory: Trajectory) -> Tensor:
+        """[row, agent]: those of the batch's samples, under the weights as they are now."""
+        table = self._sequences(trajectory)
+        at_once = max(1, self._at_once(VALUED_AT_ONCE) // table.shape[1])
+        log_probs = batch.log_probs.clone()
+        for first in range(0, len(table), at_once):
+            sequences = table[first : first + at_once]
+            (part,) = PPOMinibatch(batch, sequences, is_padded=False).micro_batch(slice(None))
+            commits = self.actor.network(part.features, part.state, part.noise)[0].commit
+            rows = sequences.T.ravel()
+            is_real = np.flatnonzero(rows != PADDING)
+            log_probs[rows[is_real]] = self.actor.head.log_prob(commits, part.features.masks, part.samples)[is_real]
+        return log_probs
+
+    def request(self, budget: Budget) -> CollectRequest:
+        return replace(super().request(budget), steps=self._pace_at(budget.steps).rollout_steps)
+
+    def updates(self, budget: Budget) -> Iterator[Metrics]:
+        if self._rollout is not None:
+            self._pace = self._pace_at(budget.steps - self._rollout.steps)
+        return super().updates(budget)
+
+    @classmethod
+    def overlaps(cls, config: Config) -> bool:
+        return config.algo_flags["collect_ahead"]
 
     @classmethod
     def torch_threads(cls, config: Config) -> int:
@@ -214,6 +266,23 @@ class PPO(OnPolicy):
 
     def why_not_learned(self) -> str:
         return "The budget ran out before the first reward" if self.counts["updates"] else super().why_not_learned()
+
+    def _pace_at(self, steps_taken: int) -> Pace:
+        settings = self.settings
+        first = Pace(settings.rollout_steps, settings.epochs, settings.minibatches)
+        return first.grown(steps_taken, settings.most_rollout_steps)
+
+    def _brought_up_to_date(self, batch: PPOBatch, trajectory: Trajectory) -> PPOBatch:
+        """Older weights acted. Ratios are clipped around the present ones, and samples weighed by their chance now.
+
+        Hilton et al. (2022), Batch size-invariance for policy optimization, arXiv:2110.00641
+        """
+        log_probs = self.present_log_probs(batch, trajectory)
+        weights = (log_probs - batch.log_probs).where(batch.features.acts, 0).exp().clamp(max=MOST_WEIGHT)
+        return replace(batch, log_probs=log_probs, advantages=weights * batch.advantages)
+
+    def _sequences(self, trajectory: Trajectory) -> np.ndarray:
+        return trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)
 
     def _with_dealings(self, batch: PPOBatch, trajectory: Trajectory, in_reward_units: Tensor) -> PPOBatch:
         """An action that was taken alone is compared with others that were, and not with deals."""
@@ -256,13 +325,13 @@ class PPO(OnPolicy):
         return self.bounded(self.value_scale.undo(values[..., None]).squeeze(-1))
 
     def _epochs_of_minibatches(self, batch: PPOBatch, trajectory: Trajectory) -> Iterator["PPOMinibatch"]:
-        table = trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)
+        table = self._sequences(trajectory)
         is_padded = self.actor.can_be_captured
         if batch.samples.is_cpu:
             batch = batch.numpy()  # the same memory, from which numpy picks rows in a third of the time
-        for _ in range(self.settings.epochs):
+        for _ in range(self._pace.epochs):
             shuffled = table[self.rng.permutation(len(table))]
-            for rows in np.array_split(shuffled, min(self.settings.minibatches, len(table))):
+            for rows in np.array_split(shuffled, min(self._pace.minibatches, len(table))):
                 yield PPOMinibatch(batch, rows, is_padded)
 
     def _waits_for_a_reward(self, trajectory: Trajectory) -> bool:

@@ -99,6 +99,13 @@ class Soap(Optimiser):
     def _changing(self) -> list[Tensor]:
         return super()._changing() + [each for layer in self._layers for each in layer.covariances]
 
+    def _with_owners(self) -> list[tuple[Tensor, Tensor]]:
+        owners = self._owners[self._order]
+        states = [(self.weights.get(), self._owners), (self.exp_avg, owners), (self.exp_avg_sq, owners)]
+        for layer in self._layers:
+            states += [(matrix, layer.of(owners)[:, :1, :1]) for matrix in (*layer.covariances, *layer.bases)]
+        return states
+
     def _descend(self, weights: Tensor, gradient: Tensor, learning_rate: float | Tensor) -> None:
         torch.index_select(gradient, 0, self._order, out=self._gradient)
         turns = not self._is_routine

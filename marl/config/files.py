@@ -3,6 +3,7 @@
 TOML has no null, tuple or array, and only text for keys. Such values become tagged tables.
 """
 
+import itertools
 import os
 import re
 import tomllib
@@ -14,6 +15,7 @@ import numpy as np
 import tomli_w
 
 from marl import references
+from marl.config.automatic import in_words
 from marl.config.settings import ARGUMENTS, Config
 from marl.errors import UsageError
 
@@ -45,6 +47,12 @@ def fingerprint_in(path: str | os.PathLike) -> str:
     return _read(path).get("fingerprint", "")
 
 
+def opening_comments(path: str | os.PathLike) -> str:
+    """In a run's config.toml, they give the reasons for its own choices."""
+    lines = Path(path).read_text(encoding="utf-8-sig").splitlines(keepends=True)
+    return "".join(itertools.takewhile(lambda line: line.startswith("#"), lines))
+
+
 def _read(path: str | os.PathLike) -> dict[str, Any]:
     try:
         values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
@@ -63,7 +71,8 @@ def to_toml(config: Config, inexact: Iterable[str] = (), without: Iterable[str] 
     settings = {name: value for name, value in config.values.items() if name not in ("out", *without)}
     names = sorted({*inexact, *inexact_arguments(config)})
     notes = {"inexact": names, "fingerprint": config.fingerprint}
-    return toml_of(settings | {name: note for name, note in notes.items() if note})
+    reasons = "".join(f"# {' '.join(in_words(choice).split())}\n" for choice in config.choices if choice.changed)
+    return reasons + toml_of(settings | {name: note for name, note in notes.items() if note})
 
 
 def inexact_arguments(config: Config) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads settings by their declarations, and lays one source of them over another."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 def spelled(name: str, value: Any) -> str:
     """As it would be typed."""
+    if isinstance(value, Mapping):
+        return f"{flag(name)} '{json.dumps(value)}'"
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
     return f"{flag(name)} {'none' if value is None else f'{value:g}' if isinstance(value, float) else value}"

@@ -1,7 +1,7 @@
 """The settings of any run. Each field is a flag, a key of config.toml and a keyword of `marl.train`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -55,8 +55,8 @@ class RunConfig:
         "the environment's keyword arguments as JSON; once for all environments, or once for each")
     env_agents: str = option("auto", one_of("auto", "one", "several"),
         "how to read a Gymnasium environment with Tuples or Dicts of spaces; auto goes by its rewards and flags")
-    algo: Code = option("maddpg", ALGORITHM,
-        "ddpg, sac or ppo with local critics; maddpg, masac or mappo with centralised ones; qmix; or file.py:Class")
+    algo: Code = option("mappo", ALGORITHM,
+        "ppo, ddpg or sac with local critics; mappo, happo, maddpg or masac with central ones; qmix; or file.py:Class")
     algo_kwargs: Mapping[str, Any] = option({}, DATA, "the settings of your own algorithm, as JSON")
     steps: int | None = option(50_000, NONE | count(1), "stop after this many environment steps; PPO's default: 200000")
     minutes: float | None = option(None, NONE | POSITIVE, "stop after this many minutes")
@@ -88,6 +88,8 @@ class WatchConfig:
     eval_every: int | None = option(None, NONE | count(1), "steps between evaluations; none is ten a run")
     eval_episodes: int | None = option(None, NONE | count(1),
         "episodes in each evaluation; none is 10, and 100 for the closing score: more if cheap, and fewer if long")
+    eval_share: float | None = option(None, NONE | FRACTION,
+        "evaluations, with the closing score, take about this share of the run; none lets a short run's take more")
     eval_deterministic: bool | None = option(None, SWITCH_OR_NONE,
         "the policy is scored and used by its best guess, not by its samples; none: the run finds out which is better")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
@@ -239,16 +241,37 @@ RUN_FIELDS = {field.name: field for section in SECTIONS.values() for field in da
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Settings that a run chose for itself: see `marl/config/automatic.py`."""
+
+    reason: str
+    settings: Mapping[str, Any]
+    is_surprising: bool = False  # so even a quiet run says it
+    changed: Sequence[str] = ()  # the settings that would otherwise have been different
+
+
+@dataclass(frozen=True)
 class Config(LearnerConfig, PolicyConfig, WatchConfig, RunConfig):
     algo_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # those of every built-in algorithm
-    # The settings that nobody chose, and that may therefore change to suit the environment.
+    # The settings that were not given, and that may therefore change to suit the environment.
     adjustable: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    choices: tuple[Choice, ...] = dataclasses.field(default=(), compare=False)
     fingerprint: str = dataclasses.field(default="", compare=False)  # tells apart environments that share a name
 
     @property
     def values(self) -> dict[str, Any]:
         """Every setting, by name."""
         return {**{name: getattr(self, name) for name in RUN_FIELDS}, **self.algo_flags}
+
+    def with_values(self, changes: Mapping[str, Any]) -> "Config":
+        flags = {name: changes.get(name, value) for name, value in self.algo_flags.items()}
+        return dataclasses.replace(self, **{name: changes[name] for name in changes.keys() - flags}, algo_flags=flags)
+
+    def is_free(self, *names: str) -> bool:
+        """Whether those settings have been neither given nor chosen."""
+        return self.adjustable.issuperset(names) and all(
+            each.settings.keys().isdisjoint(names) for each in self.choices
+        )
 
     @property
     def algo_name(self) -> str:

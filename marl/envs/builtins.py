@@ -20,9 +20,7 @@ def _game(factory: str, about: str) -> Builtin:
 
 
 def _between_rivals(factory: str, about: str, **defaults: Any) -> Builtin:
-    return _game(factory, about)._replace(
-        defaults={"algo": "mappo", "teams": "each", "copies": 250, "steps": 50_000} | defaults
-    )
+    return _game(factory, about)._replace(defaults={"teams": "each", "copies": 250, "steps": 50_000} | defaults)
 
 
 def _bargaining(name: str, about: str) -> Builtin:

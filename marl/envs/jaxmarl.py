@@ -54,7 +54,8 @@ class JaxMarl(VectorEnv):
             case "MultiDiscrete":
                 return spaces.MultiDiscrete(np.asarray(space.num_categories))
             case "Box":
-                return spaces.Box(*(np.full(space.shape, bound, np.float32) for bound in (space.low, space.high)))
+                low, high = (np.full(space.shape, bound, np.float32) for bound in (space.low, space.high))
+                return spaces.Box(low, high)
         raise UsageError(f"{agent} acts in a {type(space).__name__} space, which marl cannot read from JaxMARL.")
 
     def reset(self, copies: np.ndarray, seeds: np.ndarray) -> tuple[Any, Mapping]:
@@ -97,7 +98,8 @@ class _Compiled:
 
     def _new_world(self, seed: Any) -> dict[str, Any]:
         key, now = self.jax.random.split(self.jax.random.PRNGKey(seed))
-        return self._world(*self.env.reset(now), key, steps=0)
+        observations, state = self.env.reset(now)
+        return self._world(observations, state, key, steps=0)
 
     def _world(self, observations: Any, state: Any, key: Any, steps: Any) -> dict[str, Any]:
         return {"observations": observations, "state": state, "masks": self._masks(state), "key": key, "steps": steps}
@@ -136,7 +138,8 @@ _COMPILED: dict[str, _Compiled] = {}  # a run makes its environment several time
 
 def _made(name: str, kwargs: Mapping[str, Any]) -> Any:
     # Importing it prints, which would spoil --json, and puts the process's first streams in place of a notebook's.
-    with mock.patch.multiple(sys, **dict.fromkeys(("stdout", "stderr", "__stdout__", "__stderr__"), io.StringIO())):
+    sink = io.StringIO()
+    with mock.patch.multiple(sys, stdout=sink, stderr=sink, __stdout__=sink, __stderr__=sink):
         jaxmarl = importlib.import_module("jaxmarl")
     if name not in jaxmarl.registered_envs:
         raise UsageError(f"JaxMARL has no environment {name}.{did_you_mean(name, jaxmarl.registered_envs)}")

@@ -42,6 +42,7 @@ class Moment:
     rewards: np.ndarray  # [agent]
     ended: bool
     acted: np.ndarray  # [agent] bool
+    seconds: float = 0.0  # that the step took
 
 
 def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
@@ -52,9 +53,12 @@ def random_play(env: BatchedEnv, seed: int) -> Iterator[Moment]:
     while True:
         with seeded_globals(int(rng.integers(2**32))):
             seen = seen or env.begin(env.everyone)
-            timestep = env.advance(env.everyone, _random_actions(env.spec, seen, rng))
+            actions = _random_actions(env.spec, seen, rng)
+            start = time.perf_counter()
+            timestep = env.advance(env.everyone, actions)
+            seconds = time.perf_counter() - start
         ended = bool(timestep.ended[0])
-        yield Moment(in_numpy(seen.leaves), timestep.rewards[0], ended, seen.acts[0])
+        yield Moment(in_numpy(seen.leaves), timestep.rewards[0], ended, seen.acts[0], seconds)
         seen = None if ended else timestep.observation
 
 
@@ -133,6 +137,11 @@ class Habits:
     is_vectorised: bool  # one instance holds all the copies
     repeats: bool  # another new instance plays the same steps
     crowding: str  # what goes wrong with two instances in one process, if anything does
+
+    @property
+    def step_seconds(self) -> float:
+        """Of the quicker steps, which other work on the machine disturbs least."""
+        return float(np.quantile([moment.seconds for moment in self.moments], 0.25))
 
 
 def survey(environment: Environment, options: BatchOptions, try_two: bool) -> Habits:

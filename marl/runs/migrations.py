@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from marl.config.files import read_toml
+from marl.references import is_code
 
 # What a config that lacks a setting meant.
 _NO_LONGER_DEFAULTS = {"encoder": "mlp", "swarm_critic": False, "optimiser": "adam"}
@@ -21,6 +22,7 @@ _ADDED_SETTINGS |= {"talk_across_teams": False, "rival_noise": 0.2, "opponent": 
 _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_target": 0.3, "random_shift": 0}
 _ADDED_SETTINGS |= {"optimism": 0.0, "mechanism": "none", "most_rounds": "none", "private_input": False}
 _ADDED_SETTINGS |= {"deals": False, "payments": 0.0, "ensemble": 1}
+_ADDED_SETTINGS |= {"eval_share": "none", "most_rollout_steps": "none", "most_kl": "none", "collect_ahead": False}
 
 
 UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no infinity
@@ -60,19 +62,28 @@ def lacking_in(version: int) -> dict[str, Any]:
     return lacking | (_NO_LONGER_DEFAULTS if version == 1 else {})
 
 
-def defaults_of(version: int, algo: Any, is_sparse: bool = False) -> dict[str, Any]:
-    """Those that have changed since. A sweep saves only what the user chose, and its runs must stay alike."""
+def defaults_of(version: int, algo: Any, begun: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Those that have changed since. A sweep saves only what the user chose, and its runs must stay alike.
+
+    Some depended on the environment, and the runs that it has `begun` show how. `algo` is None if it was not given.
+    """
     if version > 2:
         return {}
-    since_2 = {"teams": "one", "clip_schedule": "constant"}
-    if version == 2:  # unless rewards were sparse, which its first runs show
-        return lacking_in(version) | since_2 | ({} if is_sparse else {"entropy": 0.003, "eval_deterministic": True})
-    replays = algo in ("ddpg", "maddpg")
-    # Sparse rewards now change these.
-    usual = {"algo": algo, "steps": 50_000 if replays else 200_000, "rollout_steps": 1000, "epochs": 8}
-    usual |= {"entropy": 0.003, "policy_lr": 1e-3, "eval_deterministic": True}
-    usual |= since_2
-    return lacking_in(version) | usual | {"reward_scale": 1.0} | ({"action_penalty": 1e-3} if replays else {})
+    model = next((settings for settings in begun if algo in (None, settings["algo"])), {})
+    algo = algo or model.get("algo", "maddpg")
+    usual = {"algo": algo, "teams": "one", "clip_schedule": "constant", "copies": 8, "eval_deterministic": True}
+    usual |= {"steps": 200_000 if algo in ("ppo", "mappo") else 50_000, "eval_share": None}
+    if algo in ("ppo", "mappo"):
+        usual |= {"rollout_steps": 1000, "fragments": False, "epochs": 8, "entropy": 0.003, "discount": 0.98}
+        usual |= {"optimiser": "adam", "policy_lr": 1e-3, "distribution": "gaussian", "most_kl": None}
+    elif is_code(algo):  # its class has defaults of its own
+        del usual["steps"]
+    if version == 1:
+        usual |= {"reward_scale": 1.0} | ({"action_penalty": 1e-3} if algo in ("ddpg", "maddpg") else {})
+    as_begun = {name: model[name] for name in usual if name in model and name != "steps"}
+    return (
+        lacking_in(version) | usual | as_begun | ({"steps": model["steps"]} if model.get("minutes") == "none" else {})
+    )
 
 
 def migrated_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Plan:
     options: SweepOptions
     settings: dict[str, Any]  # only those that the user chose, since defaults follow the algorithm
     version: int = FORMAT_VERSION  # of the format that it began in
-    has_sampled_runs: bool = False  # which in format 2 means that it took the defaults for sparse rewards
+    begun: Sequence[Mapping[str, Any]] = ()  # the settings of the runs that it has started
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Plan":
@@ -51,8 +51,8 @@ class Plan:
         saved = read_migrated(folder / FILE)
         settings = read_values(saved.pop("settings", {}), FIELDS, f" in {folder / FILE}")
         settings |= read_values(changes, FIELDS)
-        sampled = any(read_toml(path).get("eval_deterministic") is False for path in folder.glob("*/config.toml"))
-        return cls(build_options(SweepOptions, saved), settings, version_of(folder / FILE), sampled)
+        begun = [read_toml(path) for path in sorted(folder.glob("*/config.toml"))]
+        return cls(build_options(SweepOptions, saved), settings, version_of(folder / FILE), begun)
 
     def to_toml(self) -> str:
         return toml_of(vars(self.options) | {"settings": with_exact_arguments(self.settings)})
@@ -81,7 +81,7 @@ class Plan:
     def config(self, point: Mapping[str, Any], **how: Any) -> Config:
         """Build the config of the run at `point`. A cluster is for the sweep, not for each run's workers."""
         given = self.settings | {**point, "cluster": None}
-        defaults = defaults_of(self.version, given.get("algo", Config.algo), self.has_sampled_runs)
+        defaults = {"workers": 0} | defaults_of(self.version, given.get("algo"), self.begun)  # its runs share the cores
         return build_config(given, defaults, **how)
 
     def grid(self) -> Iterator[dict[str, Any]]:

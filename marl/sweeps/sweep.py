@@ -17,7 +17,6 @@ from marl.sweeps import summary
 from marl.sweeps.plan import FILE, MAY_CHANGE, Plan
 from marl.sweeps.scheduler import Scheduler, Site, cores_used
 from marl.sweeps.sources import TRIALS_FILE, Grid, Search, Source, saved_trials
-from marl.training.configuring import MIXING, SPARSE
 from marl.training.console import Console
 from marl.training.run import rehearse
 from marl.viz.report import write_report
@@ -33,7 +32,7 @@ def start(given: Mapping[str, Any]) -> None:
         folder = Path(out).expanduser()
         if (saved := Plan.read(folder, {})).essence() != plan.essence():
             raise UsageError(f"{out} holds another sweep. Choose another --out, or go on with: marl resume {out}")
-        plan = replace(plan, version=saved.version)
+        plan = replace(plan, version=saved.version, begun=saved.begun)
         configs = _checked(plan, console)
     else:
         configs = _checked(plan, console)
@@ -82,6 +81,7 @@ def _checked(plan: Plan, console: Console) -> list[Config]:
         require_extra("tune", "--search", "optuna")
     configs = [plan.config(point, tell=console.notice) for point in plan.samples()]
     settings = []
+    chosen: dict[str, None] = {}  # in order
     for config in configs:
         if on_cluster and config.init_from is not None:
             raise UsageError("A sweep on a --cluster cannot use --init-from, whose run is only on this disk.")
@@ -92,11 +92,10 @@ def _checked(plan: Plan, console: Console) -> list[Config]:
         tried = _for_any_machine(config) if on_cluster else config
         used, notices = rehearse(tried, here=not on_cluster, is_searched=bool(plan.options.search))
         settings.append(used.values)
+        chosen |= dict.fromkeys(name for choice in used.choices for name in choice.changed)
         for notice in notices:
             console.notice(notice)
-    differing = [
-        name for name in SPARSE | MIXING if name not in plan.axes and len({each[name] for each in settings}) > 1
-    ]
+    differing = [name for name in chosen if name not in plan.axes and len({str(each[name]) for each in settings}) > 1]
     if unasked := ", ".join(map(flag, differing)):
         console.notice(f"By their defaults, these runs also differ in {unasked}. For a fair comparison, set that.")
     return configs

@@ -158,10 +158,12 @@ class Recording(Callback):
         self._logs.write_metrics(training.steps, row, histograms)
         self._logged_step = training.steps
         self._evaluated = False
-        shown = {"train": "return", "eval": "eval_return"}
+        shown = {"score": "eval_return", "while exploring": "return"}
         if len(teams := training.actor.groups.teams) > 1:
             shown = {f"eval {team}": f"eval_return_by_team/{team}" for team in list(teams)[:TEAMS_SHOWN]}
         self._scores |= {word: row[name] for word, name in shown.items() if name in row}
+        if "score" in self._scores and not stochastic:  # noise that never fades would make a good policy look poor
+            self._scores.pop("while exploring", None)
         training.console.progress(training.progress, training.steps, self._scores)
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from marl import references
-from marl.algorithms import DDPG, PPO, Algorithm
+from marl.algorithms import DDPG, HAPPO, PPO, Algorithm
 from marl.batches import PLAIN
+from marl.config import automatic
 from marl.config.files import inexact_in, version_of
 from marl.config.layers import flag, layered, read_values, spelled
 from marl.config.settings import ARGUMENTS, RUN_FIELDS, Code, Config
@@ -23,28 +24,6 @@ from marl.runs.migrations import lacking_in, read_migrated
 from marl.training.hardware import choose_device, collects_there
 
 ATTENDED = 8  # steps of history under --memory attention, unless the user says
-# For discrete actions that are seldom paid. Replay then learns little, and small rollouts that hold no reward use up
-# PPO's entropy on noise.
-SPARSE = {"algo": "mappo", "steps": 500_000, "rollout_steps": 4000, "epochs": 4, "entropy": 0.02}
-SPARSE |= {"optimiser": "soap", "policy_lr": 3e-3}
-# For rivals with discrete actions. Plain PPO circles a mixed equilibrium ever more widely, and ends easy to exploit.
-MIXING = {"optimism": 1.0, "entropy": 0.1, "entropy_schedule": "linear", "clip_schedule": "linear"}
-# For an environment with claims. Many agents share each step, so one pass over a rollout is enough.
-CLAIMS: dict[str, Any] = {"algo": "mappo", "teams": "one", "history": 0, "message_size": 4, "fragments": True}
-CLAIMS |= {"epochs": 1, "minibatches": 8, "optimiser": "soap", "policy_lr": 0.01, "critic_lr": 3e-3}
-CLAIMS |= {"discount": 0.95, "gae_lambda": 0.85, "entropy": 0.02, "entropy_schedule": "linear"}
-# Under --deals.
-DEALS: dict[str, Any] = {
-    "deals": True,
-    "algo": "mappo",
-    "teams": "each",
-    "epochs": 4,
-    "policy_lr": 2e-3,
-    "gae_lambda": 0.7,
-}
-FOR_REPLAY = DDPG.flags()
-ADJUSTABLE = frozenset({"copies", "workers", "most_rounds", *FOR_REPLAY, *PPO.defaults, *SPARSE, *MIXING, *CLAIMS})
-
 
 _TYPES: dict[str, list[type]] = {"bool": [bool], "int": [int], "float": [int, float], "str": [str]}
 ALGORITHMS: dict[str, type[Algorithm]] = references.named_classes("marl.algorithms")
@@ -86,39 +65,43 @@ def build_config(
     """`given` holds what the user set, and may name a file under "config"."""
     chosen = users_settings(given)
     values = layered(_shared_out(read_values(preset or {}, FIELDS), chosen), chosen)
-    values = _with_what_follows(values, tell)
     kind = find_algorithm(values.get("algo", Config.algo))
     own = {field.name: field.default for field in dataclasses.fields(kind.Settings) if field.name in kind.flags()}
     own |= {"history": ATTENDED} if values.get("memory") == "attention" else {}
     config = config_of(read_values({**own, **kind.defaults}, FIELDS, f" in {kind.__name__}") | values)
+    adjustable = FIELDS.keys() - values.keys() - _insisted_on_by(kind)
+    config = _for_games_and_deals(dataclasses.replace(config, adjustable=frozenset(adjustable)))
+    kind = find_algorithm(config.algo)
     _check_together(config, kind)
     config = dataclasses.replace(config, algo_kwargs={**_own_defaults(kind), **config.algo_kwargs})
     if config.backend == "machin":
         config = _for_machin(config, _machins(kind).fixed, chosen, tell)
     _check_learnable(config, algorithm_of(config))
-    return dataclasses.replace(config, adjustable=ADJUSTABLE.difference(values))
+    return config
 
 
-def _with_what_follows(values: dict[str, Any], tell: Callable[[str], None]) -> dict[str, Any]:
-    """Adds the defaults of a built-in game between rivals, and those of deals."""
-    env = next(iter(values.get("env", ())), None)
-    defaults = dict(BUILTINS[env].defaults) if isinstance(env, str) and env in BUILTINS else {}
-    reason = f"{env} is a game between rivals"
-    if values.get("deals") or values.get("payments"):
-        defaults = DEALS | defaults
-        reason = "Deals are made between rivals"
-    if not defaults:
-        return values
-    wanted = layered(defaults, values)
-    if wanted["teams"] == "each" and not wanted.get("talk_across_teams"):  # nobody would hear an offer
-        wanted.setdefault("rounds", 0)
-    usable = {*RUN_FIELDS, *find_algorithm(wanted["algo"]).flags()}
-    added = {
-        name: value for name, value in wanted.items() if name in usable and name not in values and value is not None
-    }
-    if added:
-        tell(f"{reason}, so this run's defaults become {', '.join(spelled(*pair) for pair in added.items())}.")
-    return layered(added, values)
+def _insisted_on_by(kind: type[Algorithm]) -> set[str]:
+    """The defaults that an algorithm of the user's own has changed, in `defaults` or in its `Settings`."""
+    usual = {name: field.default for name, field in ALGORITHM_FIELDS.items()} | PPO.defaults
+    own = {field.name: field.default for field in dataclasses.fields(kind.Settings)} | dict(kind.defaults)
+    return {name for name, value in own.items() if name not in usual or usual[name] != value}
+
+
+def _for_games_and_deals(config: Config) -> Config:
+    """These choices need no look at the environment, and the checks depend on them."""
+    env = next(iter(config.env), None)
+    choices = []
+    if isinstance(env, str) and env in BUILTINS and BUILTINS[env].defaults:
+        choices.append(automatic.for_a_game(env, BUILTINS[env].defaults))
+    if config.deals or config.payments:
+        choices.append(automatic.for_deals())
+    for choice in choices:
+        usable = {*RUN_FIELDS, *find_algorithm(config.algo).flags()}
+        settings = {name: value for name, value in choice.settings.items() if name in usable}
+        config = automatic.with_choice(config, dataclasses.replace(choice, settings=settings))
+    if choices and config.teams == "each" and not config.talk_across_teams:
+        config = automatic.with_choice(config, automatic.for_silence())
+    return config
 
 
 def for_device(preset: Mapping[str, Any], on_gpu: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -177,7 +160,7 @@ def _own_defaults(kind: type[Algorithm]) -> dict[str, Any]:
 
 
 def _machins(kind: type[Algorithm]) -> type[MachinDDPG] | type[MachinPPO]:
-    if kind not in ALGORITHMS.values() or not issubclass(kind, DDPG | PPO):
+    if kind not in ALGORITHMS.values() or not issubclass(kind, DDPG | PPO) or kind is HAPPO:
         raise UsageError(f"--backend machin has its own DDPG and PPO, and cannot run {kind.__name__}.")
     return MachinDDPG if issubclass(kind, DDPG) else MachinPPO
 
@@ -191,7 +174,7 @@ def _for_machin(
         raise UsageError(f"--backend machin cannot honour {asked}. It has only {possible}.")
     if changes:
         tell(f"Machin needs {', '.join(spelled(*pair) for pair in changes.items())}, so the run uses that.")
-    return config_of(config.values | changes)
+    return dataclasses.replace(config.with_values(changes), adjustable=config.adjustable.difference(fixed))
 
 
 def _check_together(config: Config, kind: type[Algorithm]) -> None:
@@ -207,15 +190,23 @@ def _check_together(config: Config, kind: type[Algorithm]) -> None:
     if config.steps is None and config.minutes is None:
         raise UsageError("Give the run a budget: --steps or --minutes.")
     if config.use_state and not kind.centralised:
-        raise UsageError("--use-state needs a centralised critic: --algo maddpg, masac, mappo or qmix.")
+        raise UsageError("--use-state needs a centralised critic: --algo mappo, happo, maddpg, masac or qmix.")
     if config.memory == "attention" and not config.history:
         raise UsageError("--memory attention needs a --history to attend over.")
+    if config.algo_flags["collect_ahead"] and "collect_ahead" in kind.flags() and not can_collect_ahead(config):
+        raise UsageError(
+            "--collect-ahead cannot be used with --self-play or --deals, which need the weights that acted."
+        )
     if config.most_rounds not in (None, config.rounds) and config.rounds:
         _check_most_rounds(config)
     if config.deals or config.payments:
         _check_deals(config)
     _check_algo_kwargs(config.algo_kwargs, kind)
     kind.settings_in(config)  # which may have checks of its own
+
+
+def can_collect_ahead(config: Config) -> bool:
+    return not (config.self_play or config.deals)
 
 
 def _check_most_rounds(config: Config) -> None:

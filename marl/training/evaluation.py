@@ -33,6 +33,9 @@ FEW_EPISODES = 5
 CLOSING = 100
 CLOSING_SHARE = 0.25
 CLOSING_STEPS = 10_000
+# The parts of --eval-share. An evaluation may be played both ways, and a closer look takes the rest.
+ON_THE_WAY = 1 / 4
+AT_THE_END = 1 / 3
 COMPARING_EVERY = 3  # evaluations, of which the first also tries the other way of playing
 
 
@@ -234,7 +237,7 @@ class Evaluator(Stateful):
     def _closer_look(self, evaluation: Evaluation, steps: int) -> EvaluationPlan | None:
         """The last evaluation settles how the run plays, so it is worth more episodes where those are short."""
         length = max(each["length"]["mean"] for each in evaluation.reports)
-        episodes = min(int(_closing_steps(steps) / 4 / length), CLOSING)
+        episodes = min(int(self._closing_steps(steps) / 4 / length), CLOSING)
         if self._config.eval_episodes or episodes < 2 * len(evaluation.net_returns()):
             return None
         return self._plan(episodes, Allowance(2 * episodes * length, length))
@@ -243,13 +246,24 @@ class Evaluator(Stateful):
         if self._config.eval_episodes:
             return UNLIMITED
         length = self._length or (steps / training_episodes if training_episodes else math.inf)
-        return Allowance(SHARE * (steps - self._last_step) + EXTRA_STEPS, length)
+        if self._config.eval_share is None:
+            return Allowance(SHARE * (steps - self._last_step) + EXTRA_STEPS, length)
+        return Allowance(ON_THE_WAY * self._shared_out(steps - self._last_step), length)
+
+    def _closing_steps(self, steps: int) -> float:
+        if self._config.eval_share is None:
+            return max(CLOSING_SHARE * steps, CLOSING_STEPS)
+        return AT_THE_END * self._shared_out(steps)
+
+    def _shared_out(self, steps: int) -> float:
+        """What --eval-share allows for so many steps of training. Workers took those side by side."""
+        return (self._config.eval_share or 0) * steps / max(self._config.workers, 1)
 
     def _closing_plan(self, steps: int) -> EvaluationPlan:
         """Its seed follows the run's, or a sweep's runs would all have the same luck."""
         config = self._config
         fewest = default_episodes(evaluation_environments(config))
-        allowance = UNLIMITED if config.eval_episodes else Allowance(_closing_steps(steps), self._length or 1, 2)
+        allowance = UNLIMITED if config.eval_episodes else Allowance(self._closing_steps(steps), self._length or 1, 2)
         plan = self._plan(config.eval_episodes or max(CLOSING, fewest), allowance)
         return replace(plan, seed=derive_seed(config.seed, Purpose.FINAL_SCORE))
 
@@ -259,10 +273,6 @@ class Evaluator(Stateful):
     def _played(self, plan: EvaluationPlan, changes: Mapping[str, Any]) -> Evaluation:
         environments = selection_environments(self._config, changes)
         return evaluation_of([self.actor] * len(environments), environments, plan, changes)
-
-
-def _closing_steps(steps: int) -> float:
-    return max(CLOSING_SHARE * steps, CLOSING_STEPS)
 
 
 MOST_TEAMS = 4  # that are tried one by one

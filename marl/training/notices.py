@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from marl.config.automatic import in_words
 from marl.config.files import inexact_arguments
 from marl.config.layers import flag
 from marl.config.settings import Config
@@ -24,6 +25,7 @@ PRESETS = "For settings that learn it in minutes, run python -m marl.experiments
 
 
 def notices(config: Config, spec: EnvSpec) -> Iterator[str]:
+    yield from (in_words(choice) for choice in config.choices if choice.changed and choice.is_surprising)
     if spec.could_be_several and config.env_agents == "auto":
         yield COULD_BE_SEVERAL
     if not config.eval_env and any(map(stock_is_missing, config.env)):
@@ -76,11 +78,13 @@ def _idle(config: Config, spec: EnvSpec) -> Iterator[str]:
         "topology": settle(spec.topology, spec.agents),
         **find_algorithm(config.algo).defaults,
     }
-    changed = [name for name, value in config.values.items() if value != defaults[name] and value is not None]
+    given = {name: value for name, value in config.values.items() if name not in config.adjustable}
+    changed = [name for name, value in given.items() if value != defaults[name] and value is not None]
     used = find_algorithm(config.algo).flags()
     by_reason = defaultdict(list)
     if unused := [flag(name) for name in changed if name in config.algo_flags and name not in used]:
-        yield f"{config.algo_name} does not use {', '.join(unused)}."
+        hint = " To learn from replay, add --algo maddpg." * ("algo" in config.adjustable)
+        yield f"{config.algo_name} does not use {', '.join(unused)}.{hint}"
     for name in changed:
         reasons = [reason for holds, reason, names in _reasons(config, spec) if holds and name in names.split()]
         if reasons and flag(name) not in unused:
@@ -136,6 +140,6 @@ def _reasons(config: Config, spec: EnvSpec) -> list[tuple[bool, str, str]]:
         (config.has_own_encoder, "with your own --encoder", "normalise_observations"),
         (unshaped, "without a --reward-floor or an --observation-bonus to shape", "shaping_curve"),
         (not config.algo_flags["entropy"], "with --entropy 0", "entropy_schedule"),
-        (not config.workers and config.cluster is None, "without --workers", "worker_timeout"),
+        (not config.workers and config.cluster is None, "without --workers", "worker_timeout collect_ahead"),
         (not config.gifs, "with --no-gifs", "gif_every eval_gifs gif_strip"),
     ]

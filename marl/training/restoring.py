@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from marl.config.files import exactly, fingerprint_in, inexact_in, to_toml, toml_of
+from marl.config.files import exactly, fingerprint_in, inexact_in, opening_comments, to_toml, toml_of
 from marl.config.layers import RESUME_SETTINGS, flag, spelled
 from marl.config.settings import ARGUMENTS, Config, PolicyConfig, each_opponent
 from marl.envs.spec import EnvSpec, reading_of
@@ -161,8 +161,9 @@ def tidy(training: Training, written: Config, damaged: list[Path]) -> None:
     changed = dataclasses.replace(written, steps=config.steps, minutes=config.minutes, algo_flags=config.algo_flags)
     if to_toml(changed) != to_toml(written):
         changed = dataclasses.replace(changed, fingerprint=fingerprint_in(path := folder / "config.toml"))
+        text = opening_comments(path) + to_toml(changed, inexact_in(path))
         with replacing(path) as file:
-            file.write(to_toml(changed, inexact_in(path)).encode())
+            file.write(text.encode())
 
 
 def take_weights(training: Training, run: str) -> None:

@@ -43,7 +43,7 @@ from marl.training.callbacks import (
 )
 from marl.training.configuring import algorithm_of, build_config, exploration_of, saved_config
 from marl.training.console import Console
-from marl.training.defaults import adapted_to_spaces, settled
+from marl.training.defaults import settled
 from marl.training.environments import (
     common_spec,
     require_room_to_evaluate,
@@ -130,7 +130,7 @@ def resume(run: str | os.PathLike, *, callbacks: Sequence[Callback] = (), **sett
 def rehearse(config: Config, here: bool = True, is_searched: bool = False) -> tuple[Config, list[str]]:
     """Raise what `start` would before it trains, and return its settings and its remarks. Nothing is written."""
     # Each run surveys its environment for itself. But a search must know of rivals before it starts.
-    config, spec = (settled if is_searched else adapted_to_spaces)(config, find_opponents(config.opponent, config))
+    config, spec = settled(config, find_opponents(config.opponent, config), surveys=is_searched)
     if is_searched:
         require_a_moving_mean(spec, config, "--search")
     if here:
@@ -202,7 +202,7 @@ def _logs(training: Training) -> Logs:
 
 def _asked_for(training: Training) -> Iterator[Callback]:
     config = training.config
-    if "teams" in config.adjustable and config.teams == "one" and len(training.actor.spec.agents) > 1:
+    if config.is_free("teams") and config.teams == "one" and len(training.actor.spec.agents) > 1:
         yield Teammates()
     if config.curriculum:
         yield Curriculum(config.curriculum)
@@ -221,6 +221,9 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
     folder = training.path
     training.settings = restoring.fixed_settings(saved_config(folder).values)
     console.table(summary.opening(training))
+    if reasons := summary.choices(training.config):
+        console.line(reasons)
+        console.line("")
     for notice in notices(training.config, training.actor.spec):
         console.notice(notice)
     try:

@@ -19,9 +19,7 @@ from marl.rollout.rollout import Rollout
 from marl.training.callbacks import Callback
 from marl.training.trainer import Training
 
-# Steps of random play. Within these limits, it takes a tenth of the budget.
-LEAST_STEPS = 200
-MOST_STEPS = 2000
+MOST_STEPS = 2000  # of random play
 LOOKING_EVERY = 20
 ENOUGH_TRANSFERS = 10
 ENOUGH_EPISODES = 20  # that show a sum to be constant
@@ -57,12 +55,11 @@ def require_a_moving_mean(spec: EnvSpec, config: Config, reader: str) -> None:
 
 
 def _trial(spec: EnvSpec, config: Config) -> list[Moment]:
-    most = np.clip((config.steps or np.inf) / 10, LEAST_STEPS, MOST_STEPS)
     moments: list[Moment] = []
     with opened(config.environments[0], BatchOptions.like(spec, episode_limit=config.episode_limit)) as env:
         for moment in random_play(env, SEED):
             moments.append(replace(moment, observations=()))  # pictures would fill the memory
-            if len(moments) >= most or (len(moments) % LOOKING_EVERY == 0 and _is_settled(moments)):
+            if len(moments) >= MOST_STEPS or (len(moments) % LOOKING_EVERY == 0 and _is_settled(moments)):
                 break
     return moments
 

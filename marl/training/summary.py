@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from marl import references
-from marl.config.settings import RUN_FIELDS, each_opponent
+from marl.config import automatic
+from marl.config.settings import RUN_FIELDS, Config, each_opponent
 from marl.runs.wording import deals_in_words, in_words, score_of
 from marl.training.console import in_columns
 from marl.training.environments import evaluation_environments, labels, selection_environments
@@ -52,6 +53,13 @@ def opening(training: Training) -> dict[str, str]:
         "device": str(actor.device),
         "run folder": f"{training.path}, from step {training.steps:,}" if training.steps else str(training.path),
     }
+
+
+def choices(config: Config) -> str:
+    """What the run chose for itself, and why. Anything surprising is a notice instead."""
+    return "\n".join(
+        automatic.in_words(choice) for choice in config.choices if choice.changed and not choice.is_surprising
+    )
 
 
 def _deals(payments: float) -> str:

@@ -70,6 +70,7 @@ class Sacrifice(Stage):
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", [long("maddpg"), "ppo"])
 @pytest.mark.parametrize(("split", "leaves"), [("mean", 1), ("own", 0)])
+@pytest.mark.long
 def test_a_sacrifice_is_learned_where_rewards_are_shared_and_only_there(train, algo, split, leaves):
     run = train(Sacrifice, algo=algo, steps=4000, rounds=0, share_parameters=False, reward_split=split, eval_episodes=1)
     assert marl.load_policy(run, "latest").act(Sacrifice().reset(0)[0])["a"] == leaves

@@ -117,6 +117,7 @@ class TwoSteps(Stage):
 @pytest.mark.slow
 @pytest.mark.parametrize("mixes", [True, False])
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_qmix_earns_8_on_the_two_step_game_where_a_sum_of_values_earns_7(train, monkeypatch, mixes):
     if not mixes:
         monkeypatch.setattr(

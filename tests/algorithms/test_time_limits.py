@@ -90,6 +90,7 @@ def test_no_target_believes_a_wild_guess(algo, guess):
         long({}, {"memory": "gru"}),
     ],
 )
+@pytest.mark.long
 def test_where_every_end_is_a_time_limit_the_critic_stays_sane_and_the_team_learns(train, kwargs, settings):
     brisk = {"steps": 12_000, "rollout_steps": 200, "copies": 50, "epochs": 4, "rounds": 0, "eval_every": 10**9}
     run = train(Aim, env_kwargs=kwargs, algo="ppo", **brisk, **settings)
@@ -125,6 +126,7 @@ def test_rewards_that_a_subclass_adds_are_not_bounded_away(train):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rounds", [1, long(2)])
+@pytest.mark.long
 def test_cheap_talk_that_ends_by_truncation_still_reaches_theory(train, rounds):
     rivals = {"algo": "ppo", "teams": "each", "talk_across_teams": True, "eval_every": 10**9}
     run = train("marl/cheap-talk-v0", env_kwargs={"truncates": True}, **rivals, steps=40_000, copies=500, rounds=rounds)

@@ -50,6 +50,7 @@ def test_the_rule_alone_does_not(train):
 
 @pytest.mark.parametrize("generosity", [1, 3])
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_the_one_that_loses_least_yields_unless_each_counts_the_other_for_more_than_itself(
     train, monkeypatch, generosity
 ):

@@ -136,6 +136,7 @@ class GraphAgent:
 @pytest.mark.slow
 @pytest.mark.usefixtures("uncaptured")
 @pytest.mark.parametrize("rounds", [2, long(settling.ROUNDS)])
+@pytest.mark.long
 def test_the_graphs_of_separate_agents_act_as_those_do_even_on_a_poor_radio(rounds, monkeypatch):
     monkeypatch.setattr("marl.policy.negotiation.claims.contest.Contest.settling", rounds)
     env = Scramble(6, agents=2, options=3, claims=2, steps=40)

@@ -255,7 +255,7 @@ def test_a_released_run_gives_agents_too():
     assert largest_difference(marl.load_policy(run), agents, env) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_udp_example_plays_as_the_team_does(train):
     run, env = stirred(train, "marl/rendezvous-v0", {"delay": 1}), pettingzoo.make("parallel", "marl/rendezvous-v0")
 

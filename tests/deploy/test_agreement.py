@@ -275,12 +275,14 @@ def test_the_cases_that_are_exported_have_every_option_between_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [*IN_EVERY_RUN, *map(long, range(1000, 1010))])
+@pytest.mark.long
 def test_so_does_onnxruntime(number):
     Case(number).assert_agree(by_team_graph)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [37, *map(long, [293, *range(1000, 1004)])])
+@pytest.mark.long
 def test_so_do_the_graphs_of_separate_agents(number):
     Case(number).assert_agree(by_agent_graphs)
 

@@ -228,7 +228,8 @@ def test_ours_work_under_supersuit(name):
     one = supersuit.pettingzoo_env_to_vec_env_v1(alike)
     many = supersuit.concat_vec_envs_v1(one, 32)
     seen, rewards = many.reset()[0], many.step(np.stack([one.action_space.sample()] * many.num_envs))[1]
-    assert len(np.unique(np.hstack([seen.reshape(32, -1), rewards.reshape(32, -1)]), axis=0)) > 1
+    has_no_chance = bool(re.search("dilemma|stag|goods|pollution|pennies|commons", name))
+    assert (len(np.unique(np.hstack([seen.reshape(32, -1), rewards.reshape(32, -1)]), axis=0)) == 1) == has_no_chance
 
 
 def test_a_finished_environment_takes_an_empty_step_and_a_seeded_copy_repeats():

@@ -35,7 +35,7 @@ def test_it_finds_who_listens_to_whom_on_relay(train, capsys):
         assert f"analysis/{name}.png" in report and np.asarray(Image.open(run.path / f"analysis/{name}.png")).std() > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_finds_no_listening_in_a_team_that_never_heard_anything(train):
     result = marl.analyse(train("marl/relay-v0", **RELAY, drop_rate=1))
     assert not result["listens"] and not np.any(result["influence"])
@@ -50,6 +50,7 @@ def test_it_finds_no_listening_in_a_team_that_never_heard_anything(train):
         (lambda: Stage(COMINGS_AND_GOINGS), {"message_size": 0, "action_repeat": 2, "topology": "nearest:1"}),
     ],
 )
+@pytest.mark.long
 def test_it_takes_any_team_and_gives_the_same_again(train, env, settings):
     run = train(env, **BRIEF, **settings)
     first, second = (marl.analyse(run, episodes=3, env=env) for _ in range(2))

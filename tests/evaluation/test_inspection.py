@@ -37,7 +37,7 @@ def test_a_report_by_hand(train):
     assert result["info"] == {"late": {"mean": pytest.approx(2 / 7), "final": 1}, "time": {"mean": 4, "final": 7}}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_team_that_cannot_talk_falls_below_the_silent_bound(trained):
     assert marl.evaluate(trained)["mean_return"] > -0.1
     for silenced in ({"rounds": 0}, {"drop_rate": 1}):

@@ -31,6 +31,7 @@ GAME = "marl/rendezvous-v0"
     ],
     ids=["maddpg", "mappo"],
 )
+@pytest.mark.long
 def test_it_solves_rendezvous_but_not_with_its_offers_lost(train, settings):
     run = train(GAME, backend="machin", rounds=1, **settings)
     assert run.mean_return / 10 >= -0.01
@@ -70,6 +71,7 @@ def test_it_copes_with_masks_lost_offers_and_agents_that_come_and_go(train, algo
 @pytest.mark.parametrize(
     ("preset", "flags"), [(walker_ddpg, "--warmup=100 --update-ratio=0.02"), (walker_ppo, "--rollout-steps=100")]
 )
+@pytest.mark.long
 def test_the_presets_adapt_and_say_how(preset, flags, tmp_path, capsys):
     brief = "--backend machin --steps 300 --copies 2 --episode-limit 20 --eval-episodes 1 --workers 1"
     assert preset.main([*brief.split(), *flags.split(), "--out", str(tmp_path)]) == 0

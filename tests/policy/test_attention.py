@@ -79,6 +79,7 @@ class HandsTied(BaseParallelWrapper):
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", long("qmix")])
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_attention_solves_the_delayed_cue_and_points_at_it(train, algo):
     settings = {"algo": algo, "memory": "attention", "rounds": 0, "eval_every": 10**6}
     settings |= (

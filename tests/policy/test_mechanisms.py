@@ -64,6 +64,7 @@ class Fined(Rest):
         *(long(algo, *case) for algo in ("ppo", "sac", "masac", "qmix") for case in [(Rest, 1), (Fined, 0)]),
     ],
 )
+@pytest.mark.long
 def test_agents_rest_exactly_when_that_pays_more_than_work(train, seed, algo, mechanism, rests_when_idle):
     settings = {"steps": 2000, "rollout_steps": 128, "warmup": 200, "batch_size": 64, "update_ratio": 0.15}
     settings |= {"rounds": 1, "history": 0, "discount": 0.5, "policy_lr": 3e-3, "eval_deterministic": True}

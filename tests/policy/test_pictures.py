@@ -235,6 +235,7 @@ def test_pistonballs_pictures_move_though_it_was_given_no_render_mode():
 @pytest.mark.slow
 @pytest.mark.parametrize(("algo", "steps"), [("ppo", 4000), long("qmix", 2500)])
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_the_driver_acts_on_the_lookouts_picture_only_through_offers(train, algo, steps):
     settings = {"algo": algo, "steps": steps, "rounds": 1, "history": 0, "eval_episodes": 300, "eval_every": 10**6}
     settings |= {"rollout_steps": 200, "epochs": 4} if algo == "ppo" else {"warmup": 500, "batch_size": 64}

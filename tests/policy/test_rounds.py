@@ -124,6 +124,7 @@ def test_further_rounds_stop_in_each_copy_once_its_proposals_do():
 
 @pytest.mark.parametrize("protocol", ["negotiate", long("tarmac")])
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_more_rounds_buy_more_hops_as_far_as_it_has_learned_and_never_hurt(train, capsys, protocol):
     settings = {"algo": "mappo", "steps": 30_000, "copies": 100, "history": 0, "discount": 0, "eval_every": 10**6}
     run = train("marl/relay-v0", rounds=1, most_rounds=3, protocol=protocol, eval_episodes=9, **settings)

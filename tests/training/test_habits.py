@@ -134,7 +134,7 @@ def test_readings_of_any_size_can_be_told_apart(train, name, settings):
     assert marl.resume(run, steps=1400).mean_return == 4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_graph_takes_float64_where_float32_would_not_do(train, tmp_path):
     import onnxruntime
 
@@ -173,7 +173,7 @@ class Counted(Coins):
 
 
 @pytest.mark.parametrize(
-    "kwargs", [{"length": np.inf}, {"length": 300}, {"length": np.inf, "unless_greedy": True}], ids=str
+    "kwargs", [{"length": np.inf}, long({"length": 300}), long({"length": np.inf, "unless_greedy": True})], ids=str
 )
 def test_evaluation_takes_a_few_episodes_however_long_they_are(train, monkeypatch, kwargs):
     monkeypatch.setattr("marl.training.evaluation.CLOSING_STEPS", 500)
@@ -278,6 +278,7 @@ def edited(amount, path):
     [lambda amount, _: functools.partial(Salary, amount), lambda amount, _: lambda: LateBonus(amount), edited],
     ids=["partial", "closure", "edited file"],
 )
+@pytest.mark.long
 def test_a_report_tells_environments_apart_and_keeps_seeds_together(train, tmp_path, factory):
     runs = [
         train(factory(amount, tmp_path / "task.py"), **BRIEF | {"steps": 40}, seed=seed)

@@ -30,6 +30,7 @@ def test_rendezvous_needs_the_offers_and_not_just_the_depth(train):
 
 
 @pytest.mark.parametrize("rounds", [long(0), 1])
+@pytest.mark.long
 def test_rendezvous_through_workers_and_then_through_pettingzoo(train, rounds):
     policy = marl.load_policy(
         train("marl/rendezvous-v0", algo="mappo", steps=15_000, copies=25, workers=2, rounds=rounds)

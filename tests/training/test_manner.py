@@ -111,6 +111,7 @@ def test_every_way_of_playing_a_run_gives_its_score(train, tmp_path, env, settin
 @pytest.mark.parametrize(
     ("env", "settings"), [(Apart, {}), long(FarApart, {}), long(FarApart, {"distribution": "beta"})]
 )
+@pytest.mark.long
 def test_the_graphs_of_twins_sample_and_do_not_draw_alike(train, tmp_path, env, settings):
     run = train(env, **BRIEF | {"eval_episodes": 20}, algo="ppo", rounds=0, **settings)
     expected = marl.evaluate(run, episodes=300)["mean_return"]

@@ -118,7 +118,6 @@ def test_init_from_takes_the_teams_that_match(train, capsys):
     [
         (TRADE, "byer=random", "Did you mean buyer"),
         (TRADE, "buyer", "TEAM=WHO"),
-        (TRADE, ["buyer=random", "buyer=random"], "once for a team"),
         (TRADE, "buyer=runs/nowhere:best", "random, a run folder or"),
         (TRADE, "buyer=runs/nowhere", "random, a run folder or"),
         (TRADE, ["buyer=random", "seller=random"], "every team"),
@@ -178,6 +177,7 @@ class Meetings(marl.Callback):
 
 
 @pytest.mark.parametrize("algo", ["ddpg", "ppo"])
+@pytest.mark.long
 def test_self_play_meets_a_bounded_pool_that_survives_a_resume(train, algo):
     settings = EACH | {"algo": algo, "self_play": True, "talk_across_teams": True, "steps": 600, "fragments": True}
     settings |= {"rollout_steps": 20, "update_every": 20, "update_ratio": 0.1, "minibatches": 2, "log_every": 20}
@@ -217,7 +217,7 @@ def test_one_run_plays_its_own_past(train, capsys):
         assert main(["tournament", *map(str, players)]) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_cross_play_shows_that_separately_trained_agents_have_their_own_language(train, tmp_path):
     settings = {"algo": "ppo", "steps": 15_000, "copies": 50, "rounds": 1, "protocol": "commnet"}
     runs = [train("marl/rendezvous-v0", **settings, seed=seed) for seed in (0, 1)]

@@ -14,6 +14,7 @@ both_families = pytest.mark.parametrize("algo", [long("ddpg"), "ppo"])
 
 @both_families
 @pytest.mark.parametrize("bits", [long(1), 2])
+@pytest.mark.long
 def test_the_error_on_rendezvous_comes_near_what_the_bits_allow_and_no_lower(train, algo, bits):
     bound, settings = 4.0**-bits / 12, {"rounds": 1, "message_size": 0, "history": 0, "bits": bits}
     # One bit fewer would give four times the bound.
@@ -21,12 +22,14 @@ def test_the_error_on_rendezvous_comes_near_what_the_bits_allow_and_no_lower(tra
 
 
 @both_families
+@pytest.mark.long
 def test_a_range_of_two_places_tells_two_of_three_listeners(train, algo):
     score = per_step(train, "relay", algo, 4000, 15_000, topology="full", rounds=1, range=2)
     assert -1 / 12 - 0.02 <= score <= -1 / 12 * 0.96
 
 
 @both_families
+@pytest.mark.long
 def test_an_offer_two_steps_late_helps_on_all_but_two_steps_if_the_number_holds(train, algo):
     settings = {"rounds": 1, "history": 0, "delay": 2, "sequence_length": 10, "eval_episodes": 2000}
     best = -2 / 10 / 12
@@ -36,6 +39,7 @@ def test_an_offer_two_steps_late_helps_on_all_but_two_steps_if_the_number_holds(
 
 
 @both_families
+@pytest.mark.long
 def test_a_speaker_that_pays_to_talk_keeps_quiet_unless_its_number_matters(train, algo):
     game = {"n_agents": 2, "chance": 0.2}
     budget = {"steps": 6000} if algo == "ddpg" else {"steps": 50_000, "copies": 50}

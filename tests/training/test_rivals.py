@@ -48,7 +48,7 @@ def test_cheap_talk_tells_as_much_as_theory_allows(train, algo, bias, error, mar
     assert -marl.evaluate(run, episodes=3000)["returns_by_team"]["listener"] == pytest.approx(error, abs=margin)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_one_team_the_speaker_gives_away_more_than_it_would_choose_to(train):
     run = train("marl/cheap-talk-v0", env_kwargs={"bias": 0.1}, algo="ppo", **BUDGETS["ppo"], **ONE_STEP)
     assert -marl.evaluate(run)["returns_by_agent"]["listener"] < 0.015
@@ -59,6 +59,7 @@ def test_on_one_team_the_speaker_gives_away_more_than_it_would_choose_to(train):
     ("settings", "hits"), [(RIVALS, 0), ({"share_parameters": False, "teams": "one"}, 10)], ids=["rivals", "team"]
 )
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_a_liar_does_not_betray_itself_unless_it_is_a_teammate(train, settings, hits):
     run = train(Liar, steps=4000, rounds=1, discount=0, eval_every=10**9, **settings)
     assert marl.evaluate(run, episodes=500)["returns_by_agent"] == pytest.approx({"a": -hits, "b": hits}, abs=1)
@@ -66,6 +67,7 @@ def test_a_liar_does_not_betray_itself_unless_it_is_a_teammate(train, settings, 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("seed")
+@pytest.mark.long
 def test_bargaining_ends_at_once_at_the_split_of_backward_induction(train):
     run = train("marl/bargain-v0", algo="ppo", teams="each", rounds=0, discount=1, **BUDGETS["ppo"], eval_episodes=2)
     assert marl.evaluate(run, episodes=500)["info"]["offers"]["final"] < 1.15  # as it plays, by sampling

@@ -130,7 +130,7 @@ class Spied(Coins):
         return {"a_0": hit, "a_1": hit, "b_0": -2 * hit}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_analysis_sees_talk_that_the_mean_over_rivals_hides(train):
     run = train(Spied, **PPO | {"rounds": 1, "steps": 4000}, teams="by-name", share_parameters=False, history=0)
     result = marl.analyse(run, episodes=30)
@@ -164,13 +164,14 @@ class Lucky(Coins):
     [([0, 9, 8.9, 8.8], 4), ([0, 9, 8.9, 5], 3), ([9, 8.8, 8.6, *np.arange(8.4, 5, -0.2)], range(2, 7))],
     ids=["level", "fall", "slow decline"],
 )
+@pytest.mark.long
 def test_the_later_checkpoint_is_the_best_unless_it_is_clearly_below_the_peak(train, levels, best):
     settings = BRIEF | {"algo": "ppo", "rollout_steps": 10, "eval_every": 10, "eval_episodes": 10, "teams": "one"}
     run = train(Lucky, **settings | {"steps": 10 * len(levels)}, eval_deterministic=True, callbacks=[Scripted(levels)])
     assert saved(run, "best")["step"] // 10 in np.atleast_1d(best)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rivals_reach_a_plateau_only_once_neither_gains(train):
     settings = PPO | {"steps": 4000, "eval_every": 100, "rollout_steps": 100, "epochs": 1, "eval_episodes": 100}
     run = train(Tug, **settings, stop_on_plateau=3, eval_deterministic=False)
