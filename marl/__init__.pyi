@@ -173,6 +173,8 @@ def train(
     optimism: float = ...,
     target_kl: float | None = ...,
     most_kl: float | None = ...,
+    most_discount: float | None = ...,
+    most_entropy: float | None = ...,
     normalise_values: bool = ...,
     initial_temperature: float = ...,
     entropy_target: float = ...,

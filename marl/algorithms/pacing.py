@@ -1,14 +1,19 @@
-"""What PPO adapts as it goes: the size of its rollouts, its passes over them, and its step size."""
+"""What PPO adapts as it goes: its rollouts and passes, its step size, its horizon and its entropy bonus."""
 
 import math
 from dataclasses import dataclass
 
 from marl.state import Stateful
 
-FIRST_GROWTH = 64  # rollouts of the first size, after which the size doubles
+FIRST_GROWTH = 16  # rollouts of the first size, after which the size doubles
 SLOWEST = 0.05  # the least share of the learning rate that the brake leaves
 BRAKING = 0.7
 RELEASING = 1.1
+FORESIGHT = 0.5  # the share of an episode that the horizon should span
+FORESIGHT_RATE = 0.2
+NARROWING = 2.0  # nats that each continuous value may lose over a run, which leaves a seventh of its spread
+LEAST_WEIGHT = 1e-3
+WEIGHT_FACTOR = 1.3
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,38 @@ class Brake(Stateful):
     def follow(self, kl: float) -> None:
         share = self.share * (BRAKING if kl > self._most_kl else RELEASING)
         self.share = min(max(share, SLOWEST), 1.0)
+
+
+class Horizon(Stateful):
+    """Raises the discount once episodes terminate beyond its horizon, as when a balanced cart slowly drifts off."""
+
+    saved = ("discount", "_wanted")
+
+    def __init__(self, discount: float, most_discount: float | None) -> None:
+        self.discount = discount
+        self._most = discount if most_discount is None else most_discount
+        self._wanted = 0.0  # decisions
+
+    def follow(self, length: float, share_terminated: float) -> None:
+        """`length` is the mean of a rollout's episodes, in decisions. A time limit is nothing to foresee."""
+        self._wanted += FORESIGHT_RATE * (FORESIGHT * length * share_terminated - self._wanted)
+        self.discount = max(self.discount, min(1 - 1 / max(self._wanted, 1), self._most))
+
+
+class EntropyFloor(Stateful):
+    """Raises the weight of the entropy bonus while continuous actions narrow sooner than the budget calls for."""
+
+    saved = ("weight", "_first")
+
+    def __init__(self, most_weight: float, dimensions: float) -> None:
+        self.weight = 0.0
+        self._most_weight = most_weight
+        self._fall = NARROWING * dimensions
+        self._first: float | None = None  # the entropy at the start
+
+    def follow(self, entropy: float, progress: float) -> None:
+        if self._first is None:
+            self._first = entropy
+        floor = self._first - self._fall * math.sqrt(progress)
+        weight = max(self.weight, LEAST_WEIGHT) * (WEIGHT_FACTOR if entropy < floor else 1 / WEIGHT_FACTOR)
+        self.weight = min(weight, self._most_weight)

@@ -7,7 +7,9 @@ MAPPO  Yu et al. (2022), The surprising effectiveness of PPO in cooperative, mul
 Optimism  Daskalakis et al. (2018), Training GANs with optimism, arXiv:1711.00141
 """
 
-from collections.abc import Iterator
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +24,8 @@ from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
 from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
-from marl.algorithms.pacing import Brake, Pace
+from marl.algorithms.pacing import Brake, EntropyFloor, Horizon, Pace
+from marl.algorithms.returns import ValueBounds
 from marl.algorithms.updater import Losses, Metrics
 from marl.batches import Batch, as_tensors, map_arrays, take
 from marl.budget import Budget
@@ -81,6 +84,10 @@ class PPO(OnPolicy):
         target_kl: float | None = option(None, NONE | POSITIVE, "leave a rollout once the policy has moved this far")
         most_kl: float | None = option(None, NONE | POSITIVE,
             "the policy's learning rate is lowered while rollouts move it further than this")
+        most_discount: float | None = option(None, NONE | FRACTION,
+            "the discount rises up to this while episodes terminate beyond its horizon")
+        most_entropy: float | None = option(None, NONE | POSITIVE,
+            "the entropy bonus rises up to this while continuous actions narrow too soon")
         normalise_values: bool = option(True, SWITCH, "the critic predicts returns scaled by running statistics")
     # fmt: on
 
@@ -104,9 +111,7 @@ class PPO(OnPolicy):
         if self.settings.optimism:
             self.last_change = torch.zeros_like(self.policy_optimiser.weights.get())
         self._pace = self._pace_at(0)
-        self._brake = None if self.settings.most_kl is None else Brake(self.settings.most_kl)
-        if self._brake is not None:
-            self.saved = (*self.saved, "_brake")
+        self._start_adapting()
         self._patience = 0  # how many more rollouts may end an episode before the policy waits for a reward
         self._has_warned = False
         # These follow schedules. As tensors, they can change under a capture.
@@ -116,21 +121,19 @@ class PPO(OnPolicy):
         """Estimate the advantages once, and then take several passes over the rollout in minibatches."""
         batch = self.estimate_advantages(trajectory, next_inputs)
         rates = {
-            "policy": self.learning_rate(self.config.policy_lr) * (1 if self._brake is None else self._brake.share),
+            "policy": self.learning_rate(self.config.policy_lr) * self._brake.share,
             "critic": self.learning_rate(self.config.critic_lr),
         }
         if self._waits_for_a_reward(trajectory):
             del rates["policy"]  # Until the first reward, only the critic learns.
         weights_before = self.policy_optimiser.weights.get().clone()
 
-        kls = []
+        last_pass: deque[Metrics] = deque(maxlen=self._pace.minibatches)
         for metrics in self.descend(batch, trajectory, rates):
-            kls.append(metrics.get("kl", 0.0))
+            last_pass.append(metrics)
             yield metrics
 
-        if self._brake is not None and kls:
-            last_pass = kls[-self._pace.minibatches :]
-            self._brake.follow(float(sum(last_pass)) / len(last_pass))
+        self._adapt_to(last_pass)
         if self.settings.optimism:
             self._optimistic_step(weights_before)
 
@@ -190,14 +193,16 @@ class PPO(OnPolicy):
         features = self.actor.preprocessor(trajectory.inputs)
         values, next_values, critic_state = self._values(trajectory, features, next_inputs)
         rewards = self.shaped_rewards(trajectory)
+        discount = self._horizon.discount
         advantages = advantages_of(
             trajectory,
             next_inputs,
             rewards,
             values,
             next_values,
-            self.config,
-            self.settings.gae_lambda,
+            replace(self.config, discount=discount),
+            # Credit reaches as far back as it did before the horizon grew, so advantages get no noisier.
+            self.settings.gae_lambda * (self.config.discount / discount if discount else 1),
             self._team_mean,
         )
         returns = (advantages + values)[..., None]
@@ -218,7 +223,7 @@ class PPO(OnPolicy):
             log_probs=self.actor.head.log_prob(trajectory.commits, features.masks, trajectory.samples),
             advantages=advantages,
             returns=self.value_scale(returns).squeeze(-1),
-            credits=credits_of(trajectory, advantages, reward_unit, self._team_mean, self.config.discount),
+            credits=credits_of(trajectory, advantages, reward_unit, self._team_mean, discount),
             state=trajectory.state,
             critic_state=critic_state,
         )
@@ -245,8 +250,12 @@ class PPO(OnPolicy):
         return replace(super().request(budget), steps=self._pace_at(budget.steps).rollout_steps)
 
     def updates(self, budget: Budget) -> Iterator[Metrics]:
-        if self._rollout is not None:
-            self._pace = self._pace_at(budget.steps - self._rollout.steps)
+        if (rollout := self._rollout) is not None:
+            self._pace = self._pace_at(budget.steps - rollout.steps)
+            trajectory = rollout.trajectory
+            if self.settings.most_discount is not None and len(lengths := rollout.episodes.lengths):
+                terminations = int((trajectory.ended & trajectory.terminated.any(1)).sum())
+                self._horizon.follow(float(lengths.mean()) / self.config.action_repeat, terminations / len(lengths))
         return super().updates(budget)
 
     @classmethod
@@ -262,10 +271,33 @@ class PPO(OnPolicy):
         settings = self.settings
         self._spent.fill_(progress)
         self._clip.fill_(scheduled(settings.clip, settings.clip_schedule, progress))
-        self._entropy_weight.fill_(scheduled(settings.entropy, settings.entropy_schedule, progress))
+        self._entropy_weight.fill_(
+            max(scheduled(settings.entropy, settings.entropy_schedule, progress), self._floor.weight)
+        )
 
     def why_not_learned(self) -> str:
         return "The budget ran out before the first reward" if self.counts["updates"] else super().why_not_learned()
+
+    def _start_adapting(self) -> None:
+        """Each part stands still unless its setting is given, and only then is it saved."""
+        settings = self.settings
+        self._brake = Brake(settings.most_kl or math.inf)
+        self._horizon = Horizon(self.config.discount, settings.most_discount)
+        self._floor = EntropyFloor(settings.most_entropy or 0.0, float(self.actor.spec.layout.in_use.sum(1).mean()))
+        limits = {"_brake": settings.most_kl, "_horizon": settings.most_discount, "_floor": settings.most_entropy}
+        self.saved = (*self.saved, *(name for name, limit in limits.items() if limit is not None))
+        if settings.most_discount is not None:
+            furthest = max(settings.most_discount, self.config.discount)
+            self.value_bounds = ValueBounds(self.actor.groups, furthest, self.actor.device)
+
+    def _adapt_to(self, last_pass: Sequence[Metrics]) -> None:
+        def mean(name: str) -> float:
+            return float(sum(metrics[name] for metrics in last_pass)) / len(last_pass)
+
+        if last_pass and self.settings.most_kl is not None and "kl" in last_pass[0]:
+            self._brake.follow(mean("kl"))
+        if last_pass and self.settings.most_entropy is not None and "entropy" in last_pass[0]:
+            self._floor.follow(mean("entropy"), self._progress)
 
     def _pace_at(self, steps_taken: int) -> Pace:
         settings = self.settings

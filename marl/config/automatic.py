@@ -23,7 +23,7 @@ ROLLOUT_STEPS_WITH_CLAIMS = (16, 512)  # at least, and at most
 TRIAL_REWARDS = 10
 TRIAL_STEPS = 2000
 # The copies of all the workers together, by how they step.
-COPIES = {"built in": 128, "vectorised": 128, "one by one": 32}
+COPIES = {"built in": 128, "vectorised": 256, "one by one": 32}
 STEPS_FOR_A_COPY = 1000  # of the budget, so that each finishes some episodes
 FEWEST_IN_A_WORKER = 4
 MOST_WORKERS = {"built in": 4, "vectorised": 4, "one by one": 8}  # more would each have too few copies
@@ -35,6 +35,7 @@ EVALUATION_SHARE = 0.08
 class Facts:
     """What a new run can see of its task and its machine."""
 
+    are_alike: bool  # several agents share one policy, and a centralised critic
     is_continuous: bool  # some action is
     is_sparse: bool
     stepping: Literal["built in", "vectorised", "one by one"]
@@ -140,16 +141,22 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.is_free("optimiser", "policy_lr"):
         settings = {"optimiser": "soap", "policy_lr": 3e-3, "critic_lr": 3e-3, "most_kl": 0.04}
         yield Choice("One team learns, and can take bold steps while they stay safe", settings)
+    if facts.are_alike and config.is_free("swarm_critic", "critic"):
+        yield Choice("The agents are alike", {"pooled_critic": True})
     if facts.is_sparse:
         yield for_sparse_rewards()
     else:
-        yield Choice("Rewards come often", {"discount": 0.97})
+        rising = {"most_discount": 0.995} if "discount" in config.adjustable else {}
+        yield Choice("Rewards come often, and a short horizon learns soonest", {"discount": 0.97, **rising})
     if "rollout_steps" in config.adjustable and config.is_free("fragments"):
-        most = 16_384 if config.adjustable >= {"epochs", "minibatches"} else None  # growth would change those
-        settings = {"rollout_steps": 1024, "most_rollout_steps": most, "fragments": True}
+        largest, epochs = (4096, 8) if facts.stepping == "one by one" else (16_384, 6)  # dear steps are used more
+        most = largest if config.adjustable >= {"epochs", "minibatches"} else None  # growth would change those
+        settings = {"rollout_steps": 1024, "most_rollout_steps": most, "fragments": True, "epochs": epochs}
         yield Choice("Small rollouts learn soonest, and large ones most finely", settings)
     if facts.is_continuous and config.is_free("distribution", "initial_std"):
         yield Choice("Actions are continuous and bounded", {"distribution": "squashed", "initial_std": 0.8})
+    if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"}:
+        yield Choice("Continuous actions tend to stop exploring too soon", {"most_entropy": 0.1})
 
 
 def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragments: bool) -> Iterator[Choice]:

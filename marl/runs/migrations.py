@@ -23,6 +23,7 @@ _ADDED_SETTINGS |= {"hysteresis": 1.0, "initial_temperature": 0.1, "entropy_targ
 _ADDED_SETTINGS |= {"optimism": 0.0, "mechanism": "none", "most_rounds": "none", "private_input": False}
 _ADDED_SETTINGS |= {"deals": False, "payments": 0.0, "ensemble": 1}
 _ADDED_SETTINGS |= {"eval_share": "none", "most_rollout_steps": "none", "most_kl": "none", "collect_ahead": False}
+_ADDED_SETTINGS |= {"most_discount": "none", "most_entropy": "none"}
 
 
 UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no infinity
@@ -76,6 +77,7 @@ def defaults_of(version: int, algo: Any, begun: Sequence[Mapping[str, Any]]) -> 
     if algo in ("ppo", "mappo"):
         usual |= {"rollout_steps": 1000, "fragments": False, "epochs": 8, "entropy": 0.003, "discount": 0.98}
         usual |= {"optimiser": "adam", "policy_lr": 1e-3, "distribution": "gaussian", "most_kl": None}
+        usual |= {"most_discount": None, "most_entropy": None, "pooled_critic": False}
     elif is_code(algo):  # its class has defaults of its own
         del usual["steps"]
     if version == 1:

@@ -112,6 +112,7 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
     can_move = (is_named or step_seconds > WORTH_A_WORKER) and not inexact_arguments(config)
     stays_on_a_gpu = config.device != "cpu" and stepping != "one by one"
     return Facts(
+        are_alike=len(AgentGroups.of(spec, config)) == 1 < len(spec.agents) and algorithm_of(config).centralised,
         is_continuous=bool(spec.layout.continuous),
         is_sparse=could_be_sparse and not pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS),
         stepping=stepping,

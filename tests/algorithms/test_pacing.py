@@ -1,12 +1,12 @@
-"""Growing rollouts, the brake, and collecting ahead."""
+"""Growing rollouts, the brake, the horizon, the floor under entropy, and collecting ahead."""
 
 import pytest
 import torch
 from gymnasium import spaces
 
 import marl
-from marl.algorithms.pacing import Pace
-from tests.helpers import BRIEF, Rig, rows
+from marl.algorithms.pacing import EntropyFloor, Horizon, Pace
+from tests.helpers import BRIEF, Rig, long, rows
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 GAME = "marl/rendezvous-v0"
@@ -15,9 +15,9 @@ GAME = "marl/rendezvous-v0"
 @pytest.mark.parametrize(
     ("steps", "most", "expected"),
     [
-        (63_999, 16_000, (1000, 8, 4)),
-        (64_000, 16_000, (2000, 6, 6)),
-        (256_000, 16_000, (4000, 4, 8)),
+        (15_999, 16_000, (1000, 8, 4)),
+        (16_000, 16_000, (2000, 6, 6)),
+        (64_000, 16_000, (4000, 4, 8)),
         (10**9, 16_000, (16_000, 2, 16)),
         (10**9, 7999, (4000, 4, 8)),
         (10**9, None, (1000, 8, 4)),
@@ -49,6 +49,51 @@ def test_the_brake_tames_a_rate_that_is_far_too_high(train):
     settings = BRIEF | {"steps": 800, "epochs": 2, "policy_lr": 0.05, "lr_schedule": "constant", "optimiser": "soap"}
     free, braked = ([row["kl"] for row in rows(train(GAME, **settings, most_kl=most))][-8:] for most in (None, 0.01))
     assert sum(braked) / 8 < 0.03 < sum(free) / 8
+
+
+def test_the_horizon_grows_to_half_an_episode_that_terminates_and_never_shrinks():
+    horizon = Horizon(0.9, 0.995)
+    for length, share, expected in [(1000, 0.0, 0.9), (100, 1.0, 0.98), (10, 1.0, 0.98), (5000, 0.5, 0.995)]:
+        for _ in range(60):
+            horizon.follow(length, share)
+        assert horizon.discount == pytest.approx(expected, abs=1e-6)
+
+
+class Late(Stage):
+    """Action 1 pays 1 at once. Action 0 pays nothing until the end, and then 8, which a short horizon cannot see."""
+
+    def __init__(self):
+        super().__init__({"a": (0, 12, "terminated")}, spaces.Discrete(2))
+
+    def step(self, actions):
+        self.first = actions["a"] if self.time == 0 else self.first
+        observations, _, *rest = super().step(actions)
+        observations["a"][2] = self.first
+        reward = self.first * (self.time == 1) + 8 * (1 - self.first) * (self.time == 12)
+        return observations, {"a": float(reward)}, *rest
+
+
+@pytest.mark.parametrize(("most", "earned"), [(0.99, 8), long(None, 1)])
+def test_so_a_run_learns_to_wait_for_what_its_first_horizon_hides(train, monkeypatch, seed, most, earned):
+    monkeypatch.setattr("marl.algorithms.pacing.FORESIGHT", 2)
+    settings = {"discount": 0.7, "gae_lambda": 1, "rounds": 0, "history": 0, "rollout_steps": 240, "epochs": 3}
+    assert train(Late, steps=7200, most_discount=most, eval_episodes=2, **settings).mean_return == earned
+
+
+def test_the_entropy_bonus_rises_only_while_entropy_is_below_its_floor():
+    floor = EntropyFloor(most_weight=0.1, dimensions=3)
+    floor.follow(2.0, progress=0)
+    for entropy, expected in [(-0.9, 0), (-1.1, 0.1), (-0.9, 0)]:  # a quarter of the way, the floor is 2 - 6 / 2
+        for _ in range(30):
+            floor.follow(entropy, progress=0.25)
+        assert floor.weight == pytest.approx(expected, abs=1e-3)
+
+
+def test_so_a_run_keeps_exploring(train, monkeypatch):
+    monkeypatch.setattr("marl.algorithms.pacing.NARROWING", 0.05)
+    settings = BRIEF | {"steps": 1600, "epochs": 2, "policy_lr": 0.02}
+    free, held = (rows(train(GAME, **settings, most_entropy=most))[-1]["entropy"] for most in (None, 1))
+    assert held > free + 0.2
 
 
 @pytest.mark.parametrize("memory", ["stack", "gru"])

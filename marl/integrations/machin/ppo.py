@@ -56,7 +56,9 @@ class MachinPPO(MachinAlgorithm, OnPolicy):
     Settings = PPO.Settings
     settings: PPO.Settings
     fixed = MachinAlgorithm.fixed | {"target_kl": None, "normalise_values": False, "optimism": 0.0}
-    fixed |= {"most_kl": None, "most_rollout_steps": None, "collect_ahead": False}
+    fixed |= dict.fromkeys(("most_kl", "most_rollout_steps", "most_discount", "most_entropy")) | {
+        "collect_ahead": False
+    }
     _states: States
 
     def __init__(self, actor: Actor, config: Config) -> None:
