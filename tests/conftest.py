@@ -14,6 +14,7 @@ import torch  # noqa: E402
 
 import marl  # noqa: E402
 from tests.forks import forked_command, forked_worker  # noqa: E402
+from tests.helpers import UNLESS_GIVEN  # noqa: E402
 
 FURTHER_SEEDS = (5, 6)
 
@@ -102,6 +103,12 @@ def learning_unpaid(monkeypatch):
 
 
 @pytest.fixture
+def maddpg_unless_named(monkeypatch):
+    """For tests that look into a replay, or count on batches of one episode."""
+    monkeypatch.setitem(UNLESS_GIVEN, "algo", "maddpg")
+
+
+@pytest.fixture
 def train(request, tmp_path):
     """marl.train into a new folder, quietly and without GIFs unless asked, and with the test's `seed` if it has one."""
     numbers = itertools.count()
@@ -110,6 +117,7 @@ def train(request, tmp_path):
         usual["seed"] = request.getfixturevalue("seed")
 
     def run(env, **settings):
-        return marl.train(env, **{"out": tmp_path / f"run{next(numbers)}", **usual, **settings})
+        named = {} if "config" in settings else UNLESS_GIVEN
+        return marl.train(env, **{"out": tmp_path / f"run{next(numbers)}", **usual, **named, **settings})
 
     return run

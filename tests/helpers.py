@@ -38,6 +38,8 @@ BRIEF = {
     "hidden": 16,
     "critic_hidden": 16,
 }
+UNLESS_GIVEN = {}  # settings of a test's configs and runs, which the fixture `maddpg_unless_named` fills in
+ON_MADDPG = pytest.mark.usefixtures("maddpg_unless_named")
 
 
 def long(*values):
@@ -46,7 +48,7 @@ def long(*values):
 
 
 def make_config(env="unused", **settings):
-    return build_config({"env": env, **settings})
+    return build_config({"env": env, **UNLESS_GIVEN, **settings})
 
 
 def make_team(agents=4, action=None, **settings):

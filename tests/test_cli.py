@@ -29,7 +29,7 @@ GAME = ["train", "--env", "marl/rendezvous-v0", "--steps", "200", "--warmup", "1
         ([*GAME, "--env", "marl/relay-v0"], "differ in their agents"),
         ([*GAME, "--config", "missing.toml"], "Cannot read the config missing.toml"),
         ([*GAME, "--device", "cuda:99"], "--device cuda:99 cannot be used"),
-        ([*GAME, "--replay-size", "1e13", "--steps", "1e13"], "Lower --replay-size"),
+        ([*GAME, "--algo", "ddpg", "--replay-size", "1e13", "--steps", "1e13"], "Lower --replay-size"),
         ([*GAME, "--warmpu", "1"], "Did you mean --warmup"),
         (["train", "--help", "radios"], "--help takes run, .*not radios"),
         (["trian"], "invalid choice"),

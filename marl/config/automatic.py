@@ -153,7 +153,8 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         most = largest if config.adjustable >= {"epochs", "minibatches"} else None  # growth would change those
         settings = {"rollout_steps": 1024, "most_rollout_steps": most, "fragments": True, "epochs": epochs}
         yield Choice("Small rollouts learn soonest, and large ones most finely", settings)
-    if facts.is_continuous and config.is_free("distribution", "initial_std"):
+    # Policies that meet as rivals must have one distribution, or they could not exchange offers.
+    if facts.is_continuous and config.is_free("distribution", "initial_std") and not config.opponent:
         yield Choice("Actions are continuous and bounded", {"distribution": "squashed", "initial_std": 0.8})
     if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"}:
         yield Choice("Continuous actions tend to stop exploring too soon", {"most_entropy": 0.1})
@@ -165,7 +166,8 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
     Many copies suit only a run that `has_fragments` by its own choice. Whole episodes of them all would be too long.
     """
     workers = config.workers
-    if config.minutes and facts.cores > 1 and facts.suits_workers and config.is_free("workers"):
+    is_timed = config.steps is None
+    if is_timed and facts.cores > 1 and facts.suits_workers and config.is_free("workers"):
         workers = min(facts.cores, MOST_WORKERS[facts.stepping])
         settings: dict[str, Any] = {"workers": workers}
         if facts.stepping == "built in":  # then updates take most of the time
@@ -175,10 +177,10 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
         yield Choice(f"The budget is in minutes, and there are {facts.cores} cores", settings)
 
     is_slow = facts.step_seconds > SLOW_STEP
-    if has_fragments and not (config.minutes and is_slow):
+    if has_fragments and not (is_timed and is_slow):
         affordable = (config.steps or math.inf) / STEPS_FOR_A_COPY
         copies = round(min(COPIES[facts.stepping], max(affordable, Config.copies)) / max(workers, 1))
         yield Choice("Copies share each pass through the policy", {"copies": max(copies, FEWEST_IN_A_WORKER)})
-    if is_slow or (config.minutes and facts.stepping != "built in" and workers):
+    if is_slow or (is_timed and facts.stepping != "built in" and workers):
         reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Workers wait for an evaluation"
         yield Choice(reason, {"eval_share": EVALUATION_SHARE})

@@ -51,7 +51,7 @@ class Plan:
         saved = read_migrated(folder / FILE)
         settings = read_values(saved.pop("settings", {}), FIELDS, f" in {folder / FILE}")
         settings |= read_values(changes, FIELDS)
-        begun = [read_toml(path) for path in sorted(folder.glob("*/config.toml"))]
+        begun = tuple(map(read_toml, sorted(folder.glob("*/config.toml"))))
         return cls(build_options(SweepOptions, saved), settings, version_of(folder / FILE), begun)
 
     def to_toml(self) -> str:

@@ -39,7 +39,7 @@ def settled(config: Config, opponents: Sequence[Opponent], surveys: bool = True)
         for name in ("stop_at_score", "curriculum"):
             if getattr(config, name) is not None:
                 require_a_moving_mean(spec, config, flag(name))
-    return _for_learning(spec, config, habits), spec
+    return _for_learning(spec, config, habits, surveys), spec
 
 
 def adapted_to_spaces(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
@@ -76,12 +76,12 @@ def _has_large_steps(spec: EnvSpec, config: Config) -> bool:
     return bool(spec.convolved) or (len(spec.agents) > SWARM and config.swarm_critic is not False)
 
 
-def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits]) -> Config:
+def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: bool) -> Config:
     is_ppo = issubclass(algorithm_of(config), PPO)
     learners = set(teams_of(spec.agents, config.teams)).difference(config.opponent)
     is_plain = is_ppo and not (spec.has_claims or config.deals or _has_large_steps(spec, config))
     could_be_sparse = is_ppo and not spec.has_claims and config.init_from is None and config.observation_bonus is None
-    facts = _facts(spec, config, habits, could_be_sparse)
+    facts = _facts(spec, config, habits, surveys and could_be_sparse)
 
     choices: list[Choice] = []
     if is_ppo and len(learners) > 1 and not spec.layout.continuous:

@@ -6,8 +6,10 @@ from gymnasium import spaces
 
 import marl
 from tests.algorithms import test_ddpg, test_ppo
-from tests.helpers import Rig, long
+from tests.helpers import ON_MADDPG, Rig, long
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 # The rewards are 10 and 11 on the first step, and then b's alone: 21 and 31. The rival's must count for nothing.
 CAST = {"red_a": (0, 1, "terminated"), "red_b": (0, 3, "terminated"), "blue_c": (0, 4, "terminated")}

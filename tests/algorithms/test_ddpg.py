@@ -10,9 +10,11 @@ from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.ddpg import policy_loss_noise, target_noise
 from marl.nn import Critic
 from marl.nn.critics import any_truncated_early, bootstrap_values
-from tests.helpers import Rig, make_team, negotiate, random_inputs
+from tests.helpers import ON_MADDPG, Rig, make_team, negotiate, random_inputs
 from tests.policy.test_exchange import HOPS
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
+
+pytestmark = ON_MADDPG
 
 
 def setup(cast=STEADY, **settings):

@@ -11,8 +11,10 @@ from marl.algorithms.ddpg import target_noise
 from marl.algorithms.returns import ValueBounds
 from marl.policy.groups import AgentGroups
 from tests.coins import Coins
-from tests.helpers import BRIEF, Rig, long, rows
+from tests.helpers import BRIEF, ON_MADDPG, Rig, long, rows
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 
 def noise_for(learner):

@@ -82,7 +82,7 @@ def test_files_as_people_save_them(tmp_path, data):
         ('topology = "nearest:0"', "nearest:K"),
         ('gifs = "no"', "true or false"),
         ("env_kwargs = [{}, {}]", "once for each"),
-        ("noise_min = 0.9", "above --noise-max"),
+        ('algo = "ddpg"\nnoise_min = 0.9', "above --noise-max"),
         ('minutes = "none"', "budget"),
         ("shaping_curve = [[0.5, 1], [0.2, 0]]", "in order"),
         ("shaping_curve = [[0, 1, 2]]", r"\[progress, share\]"),

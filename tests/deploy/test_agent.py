@@ -134,7 +134,7 @@ def largest_difference(policy, agents, env, muted=False):
 
 def stirred(train, make, settings):
     """A run whose weights are large enough for every offer to matter."""
-    run = train(make, **BRIEF | {"steps": 40}, algo="ppo", **settings)
+    run = train(make, **BRIEF | {"steps": 40, "eval_deterministic": True}, algo="ppo", **settings)
     best = saved(run, "best")
     state = {name: each.clone() for name, each in best["state"]["policy"].items()}
     for name in state:

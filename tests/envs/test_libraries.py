@@ -131,7 +131,11 @@ def test_a_scenario_that_vmas_lacks_is_named():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [command for _, command in LIBRARIES], ids=[package for package, _ in LIBRARIES])
+@pytest.mark.parametrize(
+    "command",
+    [long(command) if package == "jaxmarl" else command for package, command in LIBRARIES],
+    ids=[package for package, _ in LIBRARIES],
+)
 def test_each_command_that_envs_and_the_manual_show_trains(command, tmp_path, capsys):
     assert main(["envs"]) == 0 and command in capsys.readouterr().out
     assert f"`{command}`" in (ROOT / "docs/environments.md").read_text()

@@ -19,7 +19,9 @@ GAME = "marl/rendezvous-v0"
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return marl.train(GAME, steps=4000, rounds=1, out=tmp_path_factory.mktemp("run"), quiet=True, gifs=False)
+    return marl.train(
+        GAME, algo="maddpg", steps=4000, rounds=1, out=tmp_path_factory.mktemp("run"), quiet=True, gifs=False
+    )
 
 
 class Telling(Stage):

@@ -15,10 +15,10 @@ import marl
 from marl.experiments import walker_ddpg, walker_ppo
 from marl.integrations.machin.bridge import algorithms
 from marl.training.configuring import build_config
-from tests.helpers import BRIEF, Rig, long, make_config, rows, weights
+from tests.helpers import BRIEF, ON_MADDPG, Rig, long, make_config, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, ON_MADDPG]
 
 GAME = "marl/rendezvous-v0"
 

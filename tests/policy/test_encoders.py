@@ -11,9 +11,11 @@ import marl
 from marl.envs.batched import BatchOptions
 from marl.envs.registry import build
 from marl.nn import Critic
-from tests.helpers import ALGORITHMS, BRIEF, Rig, make_team, random_inputs, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, ON_MADDPG, Rig, make_team, random_inputs, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
 from tests.training.test_resume import leaves
+
+pytestmark = ON_MADDPG
 
 PICTURE = spaces.Box(0, 255, (4, 5, 3), np.uint8)
 NESTED = spaces.Dict(

@@ -9,8 +9,10 @@ import marl
 from marl.algorithms.ddpg import target_noise
 from marl.batches import map_arrays
 from marl.policy.memory import GRU
-from tests.helpers import BRIEF, Rig, make_team, minibatch_of, negotiate, random_inputs
+from tests.helpers import BRIEF, ON_MADDPG, Rig, make_team, minibatch_of, negotiate, random_inputs
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
+
+pytestmark = ON_MADDPG
 
 GRU_ONLY = {"memory": "gru", "history": 0, "hidden": 8}
 

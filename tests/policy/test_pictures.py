@@ -18,9 +18,12 @@ from marl.envs.registry import build
 from marl.envs.spec import EnvSpec
 from marl.policy.convolutions import ConvNet
 from marl.training.defaults import adapted_to_spaces, with_room
+from marl.training.notices import notices
 from tests.envs.test_adapter import Seeing
-from tests.helpers import BRIEF, ROOT, Rig, long, make_config, minibatch_of, rows, saved, weights
+from tests.helpers import BRIEF, ON_MADDPG, ROOT, Rig, long, make_config, minibatch_of, rows, saved, weights
 from tests.stage import BOX, COMINGS_AND_GOINGS, STEADY, Stage
+
+pytestmark = ON_MADDPG
 
 LOOKOUT = f"{ROOT}/envs/lookout.py:Lookout"
 LAST, FIRST = spaces.Box(0, 255, (9, 7, 3), np.uint8), spaces.Box(-1, 1, (2, 6, 8))
@@ -220,7 +223,7 @@ def test_auto_flattens_what_it_cannot_convolve_and_says_why(capsys, seen, settin
     config, spec = adapted_to_spaces(make_config(env, **settings, steps=100), [])
     assert (config.encoder, spec.convolved) == (("mlp", "") if note else ("auto", "auto"))
     if note:
-        assert note in capsys.readouterr().err
+        assert any(note in each for each in notices(config, spec))
         with pytest.raises(UsageError, match=re.escape(note)):
             adapted_to_spaces(make_config(env, **settings, encoder="cnn"), [])
 

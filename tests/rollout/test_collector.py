@@ -4,8 +4,10 @@ import torch
 from gymnasium import spaces
 
 from marl.policy.inputs import ActorInput
-from tests.helpers import Rig
+from tests.helpers import ON_MADDPG, Rig
 from tests.stage import COMINGS_AND_GOINGS, Stage
+
+pytestmark = ON_MADDPG
 
 TAG, TIME = 0, 1
 

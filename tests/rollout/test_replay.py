@@ -5,8 +5,10 @@ import pytest
 
 from marl import UsageError
 from marl.rollout.replay import Replay, _bytes
-from tests.helpers import Rig, assert_same
+from tests.helpers import ON_MADDPG, Rig, assert_same
 from tests.stage import COMINGS_AND_GOINGS, STEADY, Stage
+
+pytestmark = ON_MADDPG
 
 
 def meant(inputs):

@@ -14,10 +14,10 @@ from gymnasium.envs.classic_control import CartPoleEnv
 import marl
 from marl.cli import main
 from marl.rollout import workers
-from tests.helpers import BRIEF, ROOT, long, python, rows, saved, weights
+from tests.helpers import BRIEF, ON_MADDPG, ROOT, long, python, rows, saved, weights
 from tests.stage import Stage
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, ON_MADDPG]
 
 GAME = "marl/rendezvous-v0"
 

@@ -10,7 +10,9 @@ from marl.cli import main
 from marl.runs import checkpoints, tensorfile
 from marl.sweeps.plan import Plan
 from tests.coins import Coins
-from tests.helpers import BRIEF, saved, weights
+from tests.helpers import BRIEF, ON_MADDPG, saved, weights
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/relay-v0"
 SAVING = BRIEF | {"steps": 240, "update_every": 20, "checkpoint_seconds": 0}

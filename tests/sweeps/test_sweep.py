@@ -74,6 +74,7 @@ def test_a_failed_run_is_named_left_out_and_tried_again(tmp_path, capsys, monkey
         f"--grid=env-kwargs={kwargs}",
         "--seeds=1",
         *FLAGS,
+        "--algo=maddpg",
         "--warmup=999",
     ]
     assert main([*call, f"--out={tmp_path}/sweep"]) == 1
@@ -89,7 +90,7 @@ def test_a_failed_run_is_named_left_out_and_tried_again(tmp_path, capsys, monkey
 @pytest.mark.slow
 def test_a_search_trains_what_optuna_chose(tmp_path, capsys):
     axes = ["--search=policy_lr=1e-4..1e-2:log", "--search=hidden=8..12", "--search=twin_critics=true,false"]
-    assert main(["sweep", "--env", GAME, *axes, "--trials=2", *FLAGS, f"--out={tmp_path}"]) == 0
+    assert main(["sweep", "--env", GAME, "--algo=maddpg", *axes, "--trials=2", *FLAGS, f"--out={tmp_path}"]) == 0
     scores = {}
     for trial in json.loads((tmp_path / "trials.json").read_text())["trials"]:
         config = make_config(GAME, config=tmp_path / trial["name"] / "config.toml")
@@ -167,7 +168,8 @@ def test_runs_side_by_side_fit_the_cores(tmp_path, no_waiting, given, most):
 
     Scheduler(plan, Grid(plan, tmp_path), Site(launch, lambda: 5), lambda _: None).run()
     assert max(counts) == most and [job.config.seed for job in jobs] == list(range(9))
-    assert cores_used(make_config(workers=1, overlap=True)) == 2
+    assert cores_used(make_config(algo="ddpg", workers=1, overlap=True)) == 2
+    assert cores_used(make_config(workers=1, collect_ahead=True)) == 2
 
 
 def test_each_combination_gets_its_own_algorithms_defaults_and_survives_its_file(tmp_path):
@@ -200,7 +202,7 @@ def test_each_combination_gets_its_own_algorithms_defaults_and_survives_its_file
         ("--init-from nowhere", "not a run folder"),
         ("--critic nowhere.py:make", "no file nowhere.py"),
         ('--topology {"agent_0":["bob"]}', "bob, who is not an agent"),
-        ("--search noise_min=0.1..0.6", "above --noise-max"),
+        ("--algo ddpg --search noise_min=0.1..0.6", "above --noise-max"),
         ("--device cuda:99", "cannot be used"),
         ("--cluster local --init-from elsewhere", "only on this disk"),
     ],

@@ -18,8 +18,10 @@ from marl.rollout.replay import Replay
 from marl.training import batching, hardware, sizing
 from marl.training.evaluation import Evaluator
 from tests.envs.test_conventions import Seeing
-from tests.helpers import ALGORITHMS, BRIEF, Rig, assert_same, long, rows, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, ON_MADDPG, Rig, assert_same, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 SIX_AXES = ["rounds", "history", "hidden", "copies", "epochs", "n_step"]
@@ -42,7 +44,7 @@ class Batches(marl.Callback):
 def test_long_episodes_are_cut_to_fit_the_budget(train, monkeypatch, capsys, algo, steps, copies, least_batches):
     rates, step = [], Optimiser.step
     monkeypatch.setattr(Optimiser, "step", lambda *arguments: rates.append(arguments[-1]) or step(*arguments))
-    run = train(GAME, **LONG, algo=algo, steps=steps, copies=copies, callbacks=[batches := Batches()])
+    run = train(GAME, **LONG, algo=algo, steps=steps, copies=copies, fragments=False, callbacks=[batches := Batches()])
     assert steps <= run.steps < steps + copies and len(batches.sizes) >= least_batches and min(rates) > 0
     assert capsys.readouterr().err.count("batches are now cut after") == 1
 
@@ -169,7 +171,7 @@ def test_the_advice_to_lower_the_replay_can_be_followed_and_keeps_the_newest_ste
         ("sweep --workers 4000", "most of all for its workers"),
         ("train --copies 1000000 --history 5000", "most of all for its rollouts"),
         ("train --algo ppo --rollout-steps 1e10 --steps 1e11 --minibatches 1000", "most of all for its rollouts"),
-        ("train --batch-size 1e8", "most of all for its updates"),
+        ("train --algo maddpg --batch-size 1e8", "most of all for its updates"),
         ("train --save-observations 1e10", "lower --save-observations"),
     ],
 )

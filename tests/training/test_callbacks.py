@@ -8,8 +8,10 @@ import torch
 import marl
 from marl.envs.builtins import STOCK
 from marl.training.environments import common_spec, require_same_spaces
-from tests.helpers import BRIEF, make_config, rows, saved
+from tests.helpers import BRIEF, ON_MADDPG, make_config, rows, saved
 from tests.stage import COMINGS_AND_GOINGS, Stage
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 

@@ -99,7 +99,7 @@ class Patient(MAPPO):
 
 
 def test_an_algorithms_own_defaults_stay():
-    assert differences(chosen(), chosen(algo=Patient)) == {"algo", "discount"}
+    assert differences(chosen(), chosen(algo=Patient)) == {"algo", "discount", "most_discount"}
 
 
 def test_only_a_budget_in_minutes_uses_the_cores(six_cores):
@@ -108,7 +108,7 @@ def test_only_a_budget_in_minutes_uses_the_cores(six_cores):
         return values["workers"], values["threads"], values["collect_ahead"]
 
     log = []
-    assert cores(GAME, steps=10**8) == cores(PAYING, steps=10**8) == (0, 1, False)
+    assert cores(GAME, steps=10**8) == cores(PAYING, steps=10**8, minutes=1) == (0, 1, False)
     assert cores(GAME, minutes=1) == (4, 4, False)
     assert cores(PAYING, minutes=1) == (6, 1, True)
     assert cores(PAYING, minutes=1, workers=0) == (0, 1, False)

@@ -9,8 +9,10 @@ from gymnasium import spaces
 import marl
 from marl.nn import critics
 from tests.envs.test_adapter import SPACES
-from tests.helpers import ALGORITHMS, BRIEF, long, rows, weights
+from tests.helpers import ALGORITHMS, BRIEF, ON_MADDPG, long, rows, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
+
+pytestmark = ON_MADDPG
 
 MPE = [name for name in pettingzoo.parallel_registry if name.startswith("mpe/")]
 

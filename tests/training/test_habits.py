@@ -232,7 +232,7 @@ class OneWorld(Coins):
 def test_a_simulator_that_opens_once_gets_a_process_to_itself(train, monkeypatch, capsys, env, reason):
     monkeypatch.setattr("marl.envs.survey.PATIENCE_SECONDS", 0.2)
     run = train(env, **{name: value for name, value in BRIEF.items() if name != "copies"})
-    assert f"they {reason}" in (notes := capsys.readouterr().err) and "uses --copies 1 --workers 1" in notes
+    assert f"they {reason}" in (notes := capsys.readouterr().err) and "uses --copies 1, --workers 1" in notes
     assert run.mean_return == marl.evaluate(run, episodes=3)["mean_return"] == 4
     assert {episode["return"] for episode in rows(run, "episodes")} == {4}
 

@@ -1,7 +1,9 @@
 import pytest
 
 from marl.training.run import rehearse
-from tests.helpers import make_config
+from tests.helpers import ON_MADDPG, make_config
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 

@@ -13,8 +13,10 @@ from marl.cli import main
 from marl.evaluation.tournament import _ratings, _wins
 from marl.training.opponent_pool import POOL
 from tests.deploy.test_policy import Fixed, play
-from tests.helpers import BRIEF, long, rows, saved, weights
+from tests.helpers import BRIEF, ON_MADDPG, long, rows, saved, weights
 from tests.stage import COMINGS_AND_GOINGS, Stage
+
+pytestmark = ON_MADDPG
 
 TRADE, BARGAIN, EACH = "marl/trade-v0", "marl/bargain-v0", BRIEF | {"teams": "each"}
 HERE = "tests.training.test_opponents"

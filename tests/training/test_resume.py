@@ -15,8 +15,10 @@ import marl
 from marl.cli import main
 from marl.runs import checkpoints
 from marl.training.evaluation import Evaluator
-from tests.helpers import ALGORITHMS, BRIEF, long, python, rows, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, ON_MADDPG, long, python, rows, saved, weights
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 WALKERS = {"env": "marl/multiwalker-v0", "eval_env": "marl/multiwalker-v0", "episode_limit": 17}
@@ -317,7 +319,7 @@ def test_a_full_disk_stops_the_run_with_the_earlier_checkpoints_whole(train, tmp
         train(GAME, **LONGER, checkpoint_seconds=0, keep_checkpoints=1, out=tmp_path / "run", callbacks=[fill])
     monkeypatch.undo()
     assert saved(tmp_path / "run")["step"] == 180 and not list(tmp_path.rglob("*.partial"))
-    assert everything(marl.resume(tmp_path / "run")) == everything(train(GAME, **LONGER))
+    assert everything(marl.resume(tmp_path / "run")) == everything(train(GAME, **LONGER, algo="maddpg"))
 
 
 @pytest.mark.slow

@@ -13,10 +13,12 @@ from marl.algorithms.actor_critic import ActorBatch
 from marl.algorithms.ddpg import policy_loss_noise
 from marl.cli import main
 from tests.deploy.test_agent import largest_difference, stirred
-from tests.helpers import BRIEF, Rig, long, make_team, minibatch_of, negotiate, random_inputs, rows, saved
+from tests.helpers import BRIEF, ON_MADDPG, Rig, long, make_team, minibatch_of, negotiate, random_inputs, rows, saved
 from tests.policy.test_channel import RADIO, heard_by
 from tests.policy.test_exchange import influence
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 RIVALS = {"teams": "each", "talk_across_teams": True}
 ONE_STEP = {"history": 0, "rounds": 1, "eval_every": 10**9, "eval_episodes": 2}

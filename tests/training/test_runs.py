@@ -10,8 +10,10 @@ from torch import nn
 
 import marl
 from marl import RunError
-from tests.helpers import ALGORITHMS, BRIEF, rows, saved, weights
+from tests.helpers import ALGORITHMS, BRIEF, ON_MADDPG, rows, saved, weights
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 

@@ -16,8 +16,10 @@ from marl.training.environments import common_spec
 from marl.training.evaluation import Evaluator
 from marl.viz import recordings
 from marl.viz.camera import Filming, Footage
-from tests.helpers import BRIEF, greedy_collector, make_config, rows
+from tests.helpers import BRIEF, ON_MADDPG, greedy_collector, make_config, rows
 from tests.viz.test_gifs import play
+
+pytestmark = ON_MADDPG
 
 WALKERS, STOCK = "marl/multiwalker-v0", "sisl/multiwalker-v10"
 SHORT = BRIEF | {"steps": 24, "warmup": 10, "episode_limit": 4, "gifs": True}

@@ -20,8 +20,10 @@ from marl.runs.statistics import TOO_FEW
 from marl.viz.charts import Series, curves
 from marl.viz.report.comparison import comparison_page, grouped, standings
 from marl.viz.report.record import Record
-from tests.helpers import BRIEF, ROOT, python, rows
+from tests.helpers import BRIEF, ON_MADDPG, ROOT, python, rows
 from tests.stage import Stage
+
+pytestmark = ON_MADDPG
 
 GAME = "marl/rendezvous-v0"
 REPORT = rows(ROOT / "tests/fixtures/format_1_mappo", "evaluations")[0]
