@@ -126,7 +126,9 @@ def for_room(config: Config, flags: set[str], step_bytes: int, copies: int) -> C
     return Choice(f"A step takes {step_bytes / 2**10:,.0f} KiB", settings, is_surprising=True)
 
 
-def for_one_to_a_process(problem: str, copies: int, workers: int) -> Choice:
+def for_one_to_a_process(config: Config, problem: str, copies: int, cores: int) -> Choice:
+    may_use_the_cores = config.steps is None and config.is_free("workers")
+    workers = min(cores, MOST_WORKERS["one by one"]) if may_use_the_cores else max(config.workers, 1)
     return Choice(problem, {"copies": copies, "workers": workers}, is_surprising=True)
 
 
@@ -169,18 +171,17 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
     is_timed = config.steps is None
     if is_timed and facts.cores > 1 and facts.suits_workers and config.is_free("workers"):
         workers = min(facts.cores, MOST_WORKERS[facts.stepping])
-        settings: dict[str, Any] = {"workers": workers}
-        if facts.stepping == "built in":  # then updates take most of the time
-            settings["threads"] = workers
-        elif can_collect_ahead:
-            settings["collect_ahead"] = True
-        yield Choice(f"The budget is in minutes, and there are {facts.cores} cores", settings)
+        threads = {"threads": workers} if facts.stepping == "built in" else {}  # there updates take most of the time
+        yield Choice(f"The budget is in minutes, and there are {facts.cores} cores", {"workers": workers, **threads})
+    is_in_a_hurry = is_timed and workers > 0 and facts.stepping != "built in"
+    if is_in_a_hurry and can_collect_ahead:
+        yield Choice("Workers would wait for each update", {"collect_ahead": True})
 
     is_slow = facts.step_seconds > SLOW_STEP
     if has_fragments and not (is_timed and is_slow):
         affordable = (config.steps or math.inf) / STEPS_FOR_A_COPY
         copies = round(min(COPIES[facts.stepping], max(affordable, Config.copies)) / max(workers, 1))
         yield Choice("Copies share each pass through the policy", {"copies": max(copies, FEWEST_IN_A_WORKER)})
-    if is_slow or (is_timed and facts.stepping != "built in" and workers):
-        reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Workers wait for an evaluation"
+    if is_slow or is_in_a_hurry:
+        reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Workers wait for each evaluation"
         yield Choice(reason, {"eval_share": EVALUATION_SHARE})

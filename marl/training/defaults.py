@@ -1,8 +1,11 @@
 """Finds out what `marl/config/automatic.py` needs to know: from spaces, random play, and the run to start from."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import cloudpickle
 
 from marl.algorithms import PPO, OnPolicy
 from marl.config import automatic
@@ -94,7 +97,8 @@ def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: 
         config = with_choice(config, choice)
 
     has_fragments = any("fragments" in choice.settings for choice in choices)
-    for choice in automatic.for_speed(config, facts, is_ppo and can_collect_ahead(config), has_fragments):
+    may_lag = is_ppo and len(learners) == 1 and can_collect_ahead(config)  # rivals would answer an outdated rival
+    for choice in automatic.for_speed(config, facts, may_lag, has_fragments):
         config = with_choice(config, choice)
     return config
 
@@ -110,6 +114,7 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
     # A caller may be watching an object that it passed, of which a worker would have only a copy.
     is_named = all(isinstance(source, str) for source in config.env)
     can_move = (is_named or step_seconds > WORTH_A_WORKER) and not inexact_arguments(config)
+    is_wanted = config.cluster is None and config.steps is None
     stays_on_a_gpu = config.device != "cpu" and stepping != "one by one"
     return Facts(
         are_alike=len(AgentGroups.of(spec, config)) == 1 < len(spec.agents) and algorithm_of(config).centralised,
@@ -118,13 +123,19 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
         stepping=stepping,
         step_seconds=step_seconds,
         cores=usable_cores() if config.minutes else 1,
-        suits_workers=can_move and config.cluster is None and not stays_on_a_gpu and _can_be_sent(config),
+        suits_workers=is_wanted and can_move and not stays_on_a_gpu and _can_be_sent(config),
     )
 
 
 def _can_be_sent(config: Config) -> bool:
-    """A function may hold anything, such as the list that its environments write to."""
-    return not any(getattr(source, "__closure__", None) or hasattr(source, "func") for source in config.env)
+    """A closure or a partial function may hold the list that its environments write to."""
+    if any(getattr(source, "__closure__", None) or isinstance(source, functools.partial) for source in config.env):
+        return False
+    try:
+        cloudpickle.dumps(config)
+    except Exception:  # each object that cannot be pickled says so in its own way
+        return False
+    return True
 
 
 def _for_claims(spec: EnvSpec, config: Config) -> Config:
@@ -223,5 +234,5 @@ def _one_to_a_process(config: Config, habits: Habits) -> Config:
     for name, needed in (("copies", copies), ("workers", workers)):
         if getattr(config, name) != needed and name not in config.adjustable and habits.crowding != DISTURBED:
             raise UsageError(f"{problem}. To train on it, use --copies {copies} --workers 1, or more workers.")
-    config = dataclasses.replace(config, adjustable=config.adjustable | {"copies", "workers"})
-    return with_choice(config, automatic.for_one_to_a_process(problem, copies, workers))
+    choice = automatic.for_one_to_a_process(config, problem, copies, usable_cores())
+    return with_choice(dataclasses.replace(config, adjustable=config.adjustable | {"copies", "workers"}), choice)

@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+import threading
 import time
 from itertools import pairwise
 
@@ -102,6 +103,19 @@ def test_an_algorithms_own_defaults_stay():
     assert differences(chosen(), chosen(algo=Patient)) == {"algo", "discount", "most_discount"}
 
 
+class Slow(Stage):
+    def __init__(self):
+        super().__init__(on_step=lambda *_: time.sleep(1e-3))
+
+
+class Unpicklable:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __call__(self, observations):
+        return 0 * observations[..., 0]
+
+
 def test_only_a_budget_in_minutes_uses_the_cores(six_cores):
     def cores(env, **settings):
         values = chosen(env, **settings)
@@ -113,6 +127,8 @@ def test_only_a_budget_in_minutes_uses_the_cores(six_cores):
     assert cores(PAYING, minutes=1) == (6, 1, True)
     assert cores(PAYING, minutes=1, workers=0) == (0, 1, False)
     assert cores(lambda: log.append(1) or paying(seconds=1e-3), minutes=1) == (0, 1, False)  # or the log would be lost
+    assert cores(Slow, minutes=1) == (6, 1, True)
+    assert cores(PAYING, minutes=1, observation_bonus=Unpicklable()) == (0, 1, False)
 
 
 def test_every_choice_is_printed_and_stored_and_the_config_repeats_its_run(train, capsys):
