@@ -3,13 +3,13 @@ BIN := .venv/bin
 # The tests start many interpreters. Compiling what they import once is quicker than compiling everything installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check long lint simulator
+.PHONY: demo test check long lint simulator chromium
 
 demo: .venv/.core
 	$(BIN)/python -m marl.experiments.walker_ddpg $(FLAGS)
 
-test: .venv/.dev
-	$(MAKE) -j 2 lint simulator
+test:
+	$(MAKE) -j 2 chromium lint simulator
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
 
 long: .venv/.dev
@@ -29,6 +29,12 @@ lint: .venv/.dev
 simulator: .venv/.dev
 	$(BIN)/python -c "import marl; marl.make_batched('marl/multiwalker-v0').reset()"
 	$(BIN)/python -c "from marl.tasks.walker import ptx; ptx.one_lane_code(3)"
+
+# For the tests of marl browse: one that is there already, else Debian's if we may install it, else Playwright's own.
+chromium:
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+	(test -w /var/lib/dpkg && apt-get update -qq && apt-get install -qq --no-install-recommends chromium > /dev/null) || \
+	($(MAKE) .venv/.dev && $(BIN)/playwright install chromium)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -50,7 +50,7 @@ def assignment(seed, folder):
 
 def twins(seed, folder):
     """Greedy play, with default settings. Each of the loader's seeds gives the twins other private inputs."""
-    run = marl.train(Volunteers, steps=5000, seed=seed, out=folder, **QUIET)
+    run = marl.train(Volunteers, steps=50_000, seed=seed, out=folder, **QUIET)
     seen = dict.fromkeys(Volunteers.possible_agents, np.ones(1, np.float32))
     successes = []
     for luck in range(10):

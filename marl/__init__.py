@@ -28,6 +28,7 @@ _NEEDS_TORCH = {
     "exploit": "marl.evaluation.exploit",
     "load_agent": "marl.deploy.agent",
     "load_policy": "marl.deploy.policy",
+    "replay": "marl.evaluation.replaying",
     "resume": "marl.training.run",
     "tournament": "marl.evaluation.tournament",
     "train": "marl.training.run",

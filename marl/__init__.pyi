@@ -35,6 +35,7 @@ __all__ = [
     "load_agent",
     "load_policy",
     "make_batched",
+    "replay",
     "resume",
     "split_body",
     "tournament",
@@ -81,6 +82,7 @@ def train(
     gif_every: int = ...,
     eval_gifs: bool = ...,
     gif_strip: bool = ...,
+    record_megabytes: float = ...,
     save_observations: int = ...,
     stop_at_score: float | None = ...,
     stop_on_plateau: int | None = ...,
@@ -296,6 +298,20 @@ def exploit(
     episodes: int | None = ...,
 ) -> dict[str, Any]:
     """Every flag of `marl exploit` is a keyword, and the result is what `--json` prints."""
+
+def replay(
+    run: str | PathLike[str],
+    episode: int | str,
+    *,
+    out: str | PathLike[str] | None = ...,
+    gif_strip: bool = ...,
+    env: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = ...,
+    env_kwargs: Mapping[str, Any] = ...,
+) -> dict[str, Any]:
+    """Draw an episode of episodes.jsonl or, as "eval-N", of evaluation_episodes.jsonl. Returns what `--json` prints.
+
+    Every flag of `marl replay` is a keyword. Raises RunError if the environment does not repeat the episode.
+    """
 
 def tournament(
     runs: str | PathLike[str] | Sequence[str | PathLike[str]],

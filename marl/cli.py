@@ -10,9 +10,11 @@ from typing import Any
 import marl
 from marl.config.commands import (
     AnalyseOptions,
+    BrowseOptions,
     EvalOptions,
     ExploitOptions,
     ExportOptions,
+    ReplayOptions,
     SweepOptions,
     TournamentOptions,
     WatchOptions,
@@ -120,6 +122,21 @@ def _watch(run: str, **options: Any) -> None:
         print(path, flush=True)
 
 
+def _replay(run: str, episode: str, as_json: bool = False, **options: Any) -> None:
+    with reserved_stdout() as out:
+        result = marl.replay(run, episode, **options)
+        print(json.dumps(result, indent=1) if as_json else result["file"], file=out)
+
+
+def _browse(runs: list[str], **options: Any) -> None:
+    from marl.browser.server import browse
+
+    folders = []
+    for folder in (Path(run).expanduser() for run in runs):
+        folders += sorted(path.parent for path in folder.glob("*/config.toml")) if _is_sweep(folder) else [folder]
+    browse(folders, build_options(BrowseOptions, options))
+
+
 def _report(runs: list[str], out: str | Path | None = None, export: str | None = None) -> None:
     from marl.viz.report import report
 
@@ -174,6 +191,15 @@ def _parser() -> Parser:
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     add_section(evaluate, EvalOptions)
     add_section(command("watch", _watch, "record a checkpoint's episodes, with their traces"), WatchOptions)
+
+    replay = command("replay", _replay, "draw one of a run's episodes again")
+    replay.add_argument("episode", metavar="EPISODE", help="its number in episodes.jsonl; or eval-N, of an evaluation")
+    replay.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    add_section(replay, ReplayOptions)
+
+    browse = command("browse", _browse, "find and watch episodes on a page in your browser", takes_run=False)
+    browse.add_argument("runs", metavar="RUN", nargs="+", help="the folder of a run, or of a sweep")
+    add_section(browse, BrowseOptions)
 
     analyse = command("analyse", _analyse, "find what a team says, and whether it is listened to")
     analyse.add_argument("--json", dest="as_json", action="store_true", help="print JSON")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import marl
-from marl.config.commands import AnalyseOptions, EvalOptions, ExploitOptions, TournamentOptions
+from marl.config.commands import AnalyseOptions, EvalOptions, ExploitOptions, ReplayOptions, TournamentOptions
 from marl.config.layers import RESUME_SETTINGS
 from marl.training.configuring import FIELDS
 from tests.helpers import ROOT
@@ -41,6 +41,10 @@ def stub():
         "evaluate": ([f"run: {FOLDER}", "*", *keywords(dataclasses.fields(EvalOptions))], "dict[str, Any]"),
         "analyse": ([f"run: {FOLDER}", "*", *keywords(dataclasses.fields(AnalyseOptions))], "dict[str, Any]"),
         "exploit": ([f"run: {FOLDER}", "*", *keywords(dataclasses.fields(ExploitOptions))], "dict[str, Any]"),
+        "replay": (
+            [f"run: {FOLDER}", "episode: int | str", "*", *keywords(dataclasses.fields(ReplayOptions))],
+            "dict[str, Any]",
+        ),
         "tournament": (
             [f"runs: {FOLDER} | Sequence[{FOLDER}]", "*", *keywords(dataclasses.fields(TournamentOptions))],
             "dict[str, Any]",

@@ -134,6 +134,24 @@ class WatchOptions(PlayOptions):
     gif_strip: bool = option(True, SWITCH, "draw the negotiation under each frame")
 
 
+@dataclass(frozen=True)
+class ReplayOptions:
+    """Replaying"""
+
+    out: str | None = option(None, NONE | TEXT, "a .gif or an .mp4 file; none is watch/episode_N.gif in the run")
+    gif_strip: bool = option(True, SWITCH, "draw the negotiation under each frame")
+    env: tuple[Code, ...] = option((), several(ENV), "where the run's environment is now, if it has moved")
+    env_kwargs: Mapping[str, Any] = option({}, TABLE, "any of its arguments that config.toml could not hold")
+
+
+@dataclass(frozen=True)
+class BrowseOptions:
+    """Serving"""
+
+    port: int = option(0, count(0, 65_535), "on 127.0.0.1; 0 takes one that is free")
+    open: bool = option(True, SWITCH, "open the page in a browser, if this is a terminal on a desktop")
+
+
 MOST_RUNS = 10_000
 
 # fmt: off

@@ -100,6 +100,8 @@ class WatchConfig:
     gif_every: int = option(0, count(0), "also record one in this many training episodes; 0 records none")
     eval_gifs: bool = option(False, SWITCH, "also record an episode of every evaluation")
     gif_strip: bool = option(True, SWITCH, "draw the negotiation under each frame")
+    record_megabytes: float = option(2000.0, NOT_NEGATIVE,
+        "disk for recordings that marl replay plays; past it, the best, the worst and an even sample are kept")
     save_observations: int = option(0, count(0), "keep a uniform sample of this many training steps' observations")
     stop_at_score: float | None = option(None, NONE | number(), "stop when an evaluation reaches this mean return")
     stop_on_plateau: int | None = option(None, NONE | count(1), "stop after this many evaluations with no new best")

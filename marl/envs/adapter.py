@@ -11,6 +11,7 @@ from marl.envs.actions import each_native, mask_in, mask_method
 from marl.envs.aec.marks import from_aec
 from marl.envs.batched import BatchOptions, TimeStep
 from marl.envs.copying import snapshot
+from marl.envs.figures import Figures, FigureSheet
 from marl.envs.foreign import (
     NO_POSITIONS,
     ForeignEnv,
@@ -75,9 +76,12 @@ class Adapter(ForeignEnv):
         seen = self.spec.blank(len(copies))
         timestep = TimeStep(seen, np.zeros(seen.alive.shape, np.float32), *np.zeros((2, *seen.alive.shape), bool))
         native = [each_native(space, actions[:, seat]) for seat, space in enumerate(self.spec.action_spaces)]
+        self._sheet = FigureSheet(self.spec.agents, len(copies))
         with not_exiting("step()"):
             for row, copy in enumerate(copies.tolist()):
                 self._advance_one(timestep, row, copy, native)
+                if self.notes_figures:
+                    self._sheet.read(row, self._infos[copy])
                 if self._keeps_observations:
                     self._observations[copy] = snapshot(self._observations[copy])
                 if self._keeps_infos:
@@ -177,6 +181,9 @@ class Adapter(ForeignEnv):
     def infos(self, copy: int) -> Mapping:
         self._keeps_infos = True
         return self._infos[copy]
+
+    def figures(self, copies: np.ndarray) -> Figures:
+        return self._sheet.figures
 
     def own_observation(self, copy: int, seat: int, seen: Observation) -> Any:
         self._keeps_observations = True

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.batches import Array, Batch, as_type, in_numpy, library_of
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation, reading_of
 from marl.envs.streams import Streams
 from marl.envs.walker_metrics import WalkerMetrics
@@ -102,6 +103,9 @@ class BatchedEnv(ABC):
     draws_poses = False  # it has `pose` and `painter`
     draws_traces = False  # its painter also takes the trace of the step that led to a pose
     skips_unchosen = False  # on a device, it leaves alone the copies that are not chosen
+    is_coarse = False  # exploring actions may be rounded to sixteenths, which keeps the recordings of a fast one small
+    notes_figures = False  # set by whoever will ask for them on every step
+    fixed_seed: int | None = None  # for every episode, in place of each copy's own sequence
     device: Any = None  # if it is set, its observations are tensors there
     blank: Observation | None = None  # on a device, of every copy
 
@@ -117,7 +121,8 @@ class BatchedEnv(ABC):
         self._alive = np.zeros((self.copies, len(spec.agents)), bool)
         self._waiting = np.zeros_like(self._alive)
         self._begun = False
-        self._episode_seeds = Streams(self.copies)
+        self.episode_seeds = np.zeros(self.copies, np.int64)  # of the episodes in progress
+        self._seed_streams = Streams(self.copies)
         self.seed(options.seed)
 
     @property
@@ -153,6 +158,10 @@ class BatchedEnv(ABC):
 
     def infos(self, copy: int) -> Mapping:
         """What the environment said of each agent on one copy's last step."""
+        return {name: values.item() for name, values in self.figures(np.array([copy])).items()}
+
+    def figures(self, copies: np.ndarray) -> Figures:
+        """The numbers in the infos of the `copies` that have just stepped. Set `notes_figures` before that step."""
         return {}
 
     def own_observation(self, copy: int, seat: int, seen: Observation) -> Any:
@@ -172,7 +181,7 @@ class BatchedEnv(ABC):
         """Whether it plays such an opponent itself, since that can do more than any action says."""
         return False
 
-    def hand_over(self, copy: int, seat: int, opponent: Any, rng: np.random.Generator) -> None:
+    def hand_over(self, copy: int, seat: int, opponent: Any) -> None:
         """For the episode that has just begun, in which that seat's actions are then ignored."""
         raise NotImplementedError
 
@@ -182,10 +191,13 @@ class BatchedEnv(ABC):
     def seed(self, seed: int, first: int = 0) -> None:
         """Give each copy its own sequence of episode seeds, as if the copies were numbered from `first`."""
         seeds = [derive_seed(seed, first + copy) for copy in range(self.copies)]
-        self._episode_seeds.seed(self.everyone, np.array(seeds))
+        self._seed_streams.seed(self.everyone, np.array(seeds))
 
     def begin(self, copies: np.ndarray) -> Observation:
-        seeds = (self._episode_seeds.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)
+        seeds = (self._seed_streams.uniform(copies, 1)[:, 0] * 2**31).astype(np.int64)
+        if self.fixed_seed is not None:
+            seeds[:] = self.fixed_seed
+        self.episode_seeds[copies] = seeds
         seen = self._begin(copies, seeds)
         self._lengths[copies] = 0
         self._alive[copies] = seen.alive
@@ -256,7 +268,7 @@ class BatchedEnv(ABC):
         self._begun = True
 
     def _all_state(self) -> dict[str, np.ndarray]:
-        episodes = {"lengths": self._lengths, "alive": self._alive, "seeds": self._episode_seeds.counters}
+        episodes = {"lengths": self._lengths, "alive": self._alive, "seeds": self._seed_streams.counters}
         return episodes | self._state_arrays()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:

@@ -59,6 +59,7 @@ class DeviceEnv:
         self._env: Any = env
         self.spec = env.spec
         self.copies = env.copies
+        self.is_coarse = env.is_coarse
         self._dtypes = {name: array.dtype for name, array in env._all_state().items()}
         self._chosen = torch.ones(env.copies, dtype=torch.bool, device=device)
         for name, part in vars(env).items():
@@ -108,7 +109,7 @@ class DeviceEnv:
         return result
 
     def _begin(self) -> Observation:
-        seeds = self._env._episode_seeds.uniform(EVERY_COPY, 1)[:, 0] * 2**31
+        seeds = self._env._seed_streams.uniform(EVERY_COPY, 1)[:, 0] * 2**31
         seen = self._env._begin(EVERY_COPY, seeds.long())
         self.state["lengths"].zero_()
         self.state["alive"].copy_(seen.alive)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from marl.batches import Array, as_tensors
 from marl.envs.actions import mask_in, to_native
 from marl.envs.batched import BatchOptions, TimeStep
+from marl.envs.figures import Figures, FigureSheet
 from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
 from marl.envs.outcomes import EVERYONE, not_exiting, require_agents
 from marl.envs.spec import Observation
@@ -278,6 +279,11 @@ class VectorAdapter(ForeignEnv):
             return info.flat[copy] if is_number else info
 
         return of_copy(self._infos)
+
+    def figures(self, copies: np.ndarray) -> Figures:
+        sheet = FigureSheet(self.spec.agents, len(copies))
+        sheet.read_batch({key: info for key, info in self._infos.items() if key != PRESENT}, copies, self.copies)
+        return sheet.figures
 
 
 def _has_any(masks: np.ndarray) -> Any:

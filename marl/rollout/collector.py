@@ -17,8 +17,10 @@ from marl.envs.batched import TimeStep
 from marl.envs.spec import EnvSpec, Observation
 from marl.policy.step import Carry, Percept, Record
 from marl.rollout.exploration import Exploration, Player, Uniform
+from marl.rollout.logbook import Entries
 from marl.rollout.recorder import PACKED_EVERY, Bonus, Recorder
 from marl.rollout.rollout import Episodes, Rollout
+from marl.runs.tapes import SIXTEENTHS
 from marl.state import Stateful
 
 
@@ -86,6 +88,10 @@ class Arena(Stateful, ABC):
     @abstractmethod
     def take_filming_seconds(self) -> float: ...
 
+    def take_entries(self) -> Entries | None:
+        """Those of the same episodes, if it keeps a logbook."""
+        return None
+
     def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of tensors that calls `begin`, `advance` and `finish`, in the quickest form that it can take."""
         return function
@@ -101,7 +107,10 @@ class Collector(Stateful):
         first_copy: int = 0,
         bonus: Bonus | None = None,
         is_brief: bool = False,
+        rounds_actions: bool = False,
     ) -> None:
+        """It `rounds_actions` to sixteenths as the environment gets them."""
+        self._rounds_actions = rounds_actions
         actor = exploration.actor
         copies = arena.env.copies
         self.arena = arena
@@ -148,6 +157,7 @@ class Collector(Stateful):
             layout=self.arena.spec.observation_layout,
             cut_short=request.whole_episodes and bool(playing.any()),
             filming_seconds=self.arena.take_filming_seconds(),
+            entries=self.arena.take_entries(),
         )
 
     def play_a_decision(
@@ -217,14 +227,17 @@ class Collector(Stateful):
         A copy that must decide early waits for the others, so that the policy runs once for all of them.
         """
         carry = self.arena.placed(replace(carry, history=None, state={}))  # type: ignore[arg-type]
-        outcome = self.arena.advance(playing, carry.actions, TimeStep(percept.seen, *self._nothing))
+        actions = carry.actions
+        if self._rounds_actions:
+            actions = (actions * SIXTEENTHS).round() / SIXTEENTHS + 0.0  # which leaves no negative zero
+        outcome = self.arena.advance(playing, actions, TimeStep(percept.seen, *self._nothing))
         holding = playing
         steps = playing.sum()
         for elapsed in range(1, self._repeat):
             holding = holding & ~outcome.ended & self._step.holds(carry, Percept.after(outcome, elapsed))
             if not (self.arena.is_remote or holding.any()):
                 break
-            outcome = self.arena.advance(holding, carry.actions, outcome)
+            outcome = self.arena.advance(holding, actions, outcome)
             steps = steps + holding.sum()
         return outcome, steps
 

@@ -12,6 +12,7 @@ from marl.nn import Actor
 from marl.policy.step import Record
 from marl.rollout.collector import Arena
 from marl.rollout.exploration import Exploration, require_finite
+from marl.rollout.logbook import Entries, Logbook
 from marl.rollout.opposition import Opposition
 from marl.rollout.rollout import Episodes
 from marl.runs.opponents import Opponent, scored_seats
@@ -66,13 +67,20 @@ class HostArena(Arena):
     is_remote = False
 
     def __init__(
-        self, statistics: EpisodeStatistics, exploration: Exploration, opponents: Sequence[Opponent] = ()
+        self,
+        statistics: EpisodeStatistics,
+        exploration: Exploration,
+        opponents: Sequence[Opponent] = (),
+        logbook: Logbook | None = None,
     ) -> None:
+        self._exploration = exploration
+        self._logbook = logbook
         self.env = statistics.env
         self.statistics = statistics
         self._finished: list[Episodes] = []
         self._opposition = None
         statistics.scored = scored_seats(exploration.actor, opponents)
+        self._is_scored = np.isin(np.arange(len(self.spec.agents)), statistics.scored)
         if outside := [opponent for opponent in opponents if not opponent.is_heard]:
             rng = np.random.default_rng(exploration.rng.integers(2**63))
             self._opposition = Opposition(self.env, exploration.actor, outside, rng)
@@ -86,6 +94,8 @@ class HostArena(Arena):
         copies = which.nonzero()[0]
         new = self.env.begin(copies)
         self.statistics.start(copies)
+        if self._logbook is not None:
+            self._logbook.begin(copies, new.leaves, self._exploration.progress)
         return _merged(new if self._opposition is None else self._opposition.begun(copies, new), copies, seen)
 
     def advance(self, which: np.ndarray, actions: np.ndarray, so_far: TimeStep) -> TimeStep:
@@ -98,6 +108,8 @@ class HostArena(Arena):
             present = others.present(copies)
         new = self.env.advance(copies, flat)
         self.statistics.count(copies, present, new)
+        if self._logbook is not None:
+            self._logbook.step(copies, flat, new, self.env.figures(copies))
         if others is not None:
             new = others.stepped(copies, new)
         return TimeStep(
@@ -109,12 +121,19 @@ class HostArena(Arena):
         )
 
     def finish(self, which: np.ndarray) -> None:
-        if len(copies := which.nonzero()[0]):
-            self._finished.append(self.statistics.finish(copies))
+        if not len(copies := which.nonzero()[0]):
+            return
+        self._finished.append(episodes := self.statistics.finish(copies))
+        if self._logbook is not None:
+            others = self._opposition
+            opponents = np.zeros((len(copies), 0), bool) if others is None else others.playing_in(copies)
+            self._logbook.finish(copies, episodes.present & self._is_scored, opponents)
 
     def watch(self, record: Record, playing: np.ndarray, at_random: bool) -> None:
         require_finite(record)
         self.statistics.listen(record, playing, at_random)
+        if self._logbook is not None and not at_random:
+            self._logbook.hear(record, playing)
 
     def take_episodes(self) -> list[Episodes]:
         finished = self._finished
@@ -123,6 +142,17 @@ class HostArena(Arena):
 
     def take_filming_seconds(self) -> float:
         return self.statistics.camera.take_seconds()
+
+    def take_entries(self) -> Entries | None:
+        return None if self._logbook is None else self._logbook.take()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({} if self._logbook is None else {"logbook": self._logbook.state_dict()})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._logbook is not None:
+            self._logbook.load_state_dict(state.get("logbook"))  # a GPU keeps none
 
 
 def _merged(new: Observation, copies: np.ndarray, old: Observation) -> Observation:

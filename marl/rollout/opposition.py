@@ -57,6 +57,10 @@ class Opposition(Stateful):
         """[copy, agent], of every team."""
         return self._seen.alive[copies]
 
+    def playing_in(self, copies: np.ndarray) -> np.ndarray:
+        """[copy, opponent] bool"""
+        return self._plays[copies]
+
     def begun(self, copies: np.ndarray, seen: Observation) -> Observation:
         self._seen[copies] = seen
         for pool in self._pools:
@@ -93,7 +97,7 @@ class Opposition(Stateful):
     def _start(self, number: int, script: type, copy: int) -> None:
         if self._env.takes_on(script):
             for seat in np.flatnonzero(self._seats[number]).tolist():
-                self._env.hand_over(copy, seat, script, self._rng)
+                self._env.hand_over(copy, seat, script)
             return
         if is_a_bargainer(script):
             raise UsageError(f"{script.__name__} can only bargain, in marl/issues-v0 or marl/deal-or-no-deal-v0.")

@@ -22,11 +22,15 @@ from marl.rollout.collector import Arena, Collector, CollectRequest
 from marl.rollout.device import DeviceArena, Watcher
 from marl.rollout.exploration import Exploration
 from marl.rollout.host import EpisodeStatistics, HostArena
+from marl.rollout.listener import Listener
+from marl.rollout.logbook import Logbook
 from marl.rollout.recorder import Bonus
 from marl.rollout.rollout import Rollout
 from marl.runs.opponents import Opponent, freeze_those_heard
 from marl.seeds import Purpose, derive_seed, seeded_globals
 from marl.viz.camera import Filming
+
+TALK_BYTES = 2**24  # of the negotiation in a run's training episodes
 
 # From an actor, a generator, and each copy's place from 0 to 1 among all the copies. Workers are sent one.
 MakeExploration: TypeAlias = Callable[[Actor, np.random.Generator, np.ndarray], Exploration]
@@ -144,9 +148,18 @@ class LocalPool:
                 else:
                     env = make(config.copies)
                     exploration = self._explore(actor if env.device is None else self._actors[-1], rng, places)
-                    arena = HostArena(EpisodeStatistics(env, actor, filming), exploration, self._opponents)
-                self._collectors.append(Collector(arena, exploration, first_copy, bonus))
+                    statistics = EpisodeStatistics(env, actor, filming)
+                    arena = HostArena(statistics, exploration, self._opponents, self._logbook_for(env))
+                rounds_actions = arena.env.is_coarse
+                self._collectors.append(Collector(arena, exploration, first_copy, bonus, rounds_actions=rounds_actions))
             self._envs = stack.pop_all()
+
+    def _logbook_for(self, env: BatchedEnv) -> Logbook:
+        """Observations that stay on a GPU could not be checked."""
+        if env.device is not None or not self._config.record_megabytes:
+            return Logbook(env)
+        room = TALK_BYTES / self._workers / len(self._config.env)
+        return Logbook(env, Listener(self._actor, env.copies, room, has_progress=True))
 
     def _on_device(self, name: str, make: Callable[[int], BatchedEnv]) -> DeviceEnv | None:
         if (device := self._device) is None:

@@ -1,6 +1,7 @@
 """The forms of experience: the rollout that a collector hands back, and the transitions that replay samples."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from marl.nn import ActorInput, Noise
 from marl.policy.mechanisms import Choice
 from marl.policy.memory import State
 from marl.policy.negotiation.deals.terms import Deal
+from marl.rollout.logbook import Entries
 
 PADDING = -1
 
@@ -76,6 +78,12 @@ class Episodes(Batch):
         """Only of the episodes in which any of those took part."""
         return self.mean_returns_of(seats)[self.present[:, seats].any(1)]
 
+    def summaries(self, agents: list[str], scored: list[int]) -> Iterator[tuple[int, float, dict[str, float]]]:
+        """Each one's length, the mean return of the `scored` seats, and the return of each agent that took part."""
+        columns = self.lengths, self.mean_returns_of(scored), self.returns, self.present
+        for length, mean, returns, present in zip(*map(np.ndarray.tolist, columns), strict=True):
+            yield length, mean, dict(itertools.compress(zip(agents, returns, strict=True), present))
+
 
 @dataclass
 class Rollout:
@@ -88,6 +96,7 @@ class Rollout:
     layout: ObservationLayout = field(repr=False)
     cut_short: bool = False  # whole episodes were asked for, and took too long
     filming_seconds: float = 0.0  # of the time that it took
+    entries: Entries | None = None  # of the episodes, unless none has finished or a GPU played them
     # Copies whose earlier episodes were lost with their worker, so that this batch does not continue them.
     restarted: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
@@ -120,6 +129,7 @@ class Rollout:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        entries = [part.entries for part in parts if part.entries is not None]
         return cls(
             Trajectory.concatenate([part.trajectory for part in parts]),
             ActorInput.concatenate([part.next_inputs for part in parts]),
@@ -128,6 +138,7 @@ class Rollout:
             parts[0].layout,
             any(part.cut_short for part in parts),
             max(part.filming_seconds for part in parts),
+            Entries.concatenate(entries) if entries else None,
         )
 
 

@@ -19,6 +19,8 @@ CONTENTS = (
     "metrics.jsonl",
     "episodes.jsonl",
     "evaluations.jsonl",
+    "evaluation_episodes.jsonl",
+    "episodes",
     "tensorboard",
     "checkpoints",
     "replay",

@@ -1,4 +1,4 @@
-"""metrics.jsonl, episodes.jsonl, evaluations.jsonl and the TensorBoard logs."""
+"""A run's tables, each a file with a row of JSON on every line, and its TensorBoard logs."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 from marl.errors import say
 from marl.runs.wording import in_words
 
-TABLES = ("metrics", "episodes", "evaluations")
+TABLES = ("metrics", "episodes", "evaluations", "evaluation_episodes")
 BINS = 30
 # The errors that come from reading JSON whose shape is not the one that we wrote.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -23,6 +23,18 @@ _say_once = functools.cache(say)
 
 def read_rows(folder: Path, table: str) -> list[dict[str, Any]]:
     return [row for row, _ in _whole_rows(folder / f"{table}.jsonl") if row]
+
+
+def episode_row(folder: Path, table: str, number: int) -> dict[str, Any]:
+    """Found without reading the rest. It is {} if there is none, or if it is damaged."""
+    path = folder / f"{table}.jsonl"
+    start = b'{"episode": %d,' % number
+    if path.is_file():
+        with path.open("rb") as file:
+            for line_number, line in enumerate(file, 1):
+                if line.startswith(start) and line.endswith(b"\n"):
+                    return _row_in(line, path, line_number)
+    return {}
 
 
 def _whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -42,7 +42,11 @@ class Opponent:
     @property
     def keeps_state(self) -> bool:
         """It is a class, of which each episode gets a new instance."""
-        return self.saved is None and self.who != RANDOM and isinstance(references.load(self.who), type)
+        return self.is_code and isinstance(references.load(self.who), type)
+
+    @property
+    def is_code(self) -> bool:
+        return self.saved is None and self.who != RANDOM
 
     @property
     def uses_positions(self) -> bool:

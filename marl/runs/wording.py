@@ -31,6 +31,7 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
         rows["distance"] = f"{report['distance']:.1f} m, with a fall in {report['fall_rate']:.0%} of episodes"
     for name, values in report["info"].items():
         rows[f"info {name}"] = f"mean {values['mean']:.4g}, final {values['final']:.4g}"
+        rows[f"info {name}"] += f", sum {values['sum']:.4g}" if "sum" in values else ""
     return rows
 
 

@@ -3,7 +3,6 @@
 The predator-prey task of Singh et al. (2019), arXiv:1812.09755.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from gymnasium import spaces
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.tasks.games.board import Board, counted, level_of, spread, views
@@ -95,8 +95,8 @@ class Hunt(BatchedEnv):
         seen.global_state[:] = self._at(cells).reshape(len(cells), -1)[:, : self.spec.state_size]
         return seen
 
-    def infos(self, copy: int) -> Mapping:
-        return {"arrived": float((self._cells[copy, :-1] == self._cells[copy, -1]).mean())}
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"arrived": (self._cells[copies, :-1] == self._cells[copies, -1:]).mean(1)}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         return {"cells": self._cells}

@@ -4,7 +4,7 @@ Sukhbaatar et al. (2016), arXiv:1605.07736, at the sizes of Singh et al. (2019),
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, switch, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.errors import UsageError
@@ -206,10 +207,10 @@ class Junction(BatchedEnv):
         is_held = np.tril(here[:, :, None] == here[:, None], -1).any(2)
         return np.stack([here * ~is_held, ahead], -1)
 
-    def infos(self, copy: int) -> Mapping:
+    def figures(self, copies: np.ndarray) -> Figures:
         """A car that arrives on top of another crashes whatever it does. Any other crash is under way."""
-        infos = {"crash_free": not self._crashed[copy], "delivered": int(self._delivered[copy])}
-        return infos | ({"crash_free_under_way": not self._crashed_under_way[copy]} if self._has_claims else {})
+        figures = {"crash_free": ~self._crashed[copies], "delivered": self._delivered[copies]}
+        return figures | ({"crash_free_under_way": ~self._crashed_under_way[copies]} if self._has_claims else {})
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         cars = {"route": self._route, "place": self._place, "age": self._age, "last_action": self._last_action}

@@ -96,7 +96,6 @@ TEAMS_SHOWN = 4
 class Recording(Callback):
     def __init__(self, logs: Logs) -> None:
         self._logs = logs
-        self._episodes: list[dict[str, Any]] = []
         self._sample: Trajectory | None = None  # of the latest rollout
         self._evaluated = False
         self._scores: dict[str, float] = {}  # the latest, for the progress bar
@@ -120,10 +119,6 @@ class Recording(Callback):
         if (deal := rollout.trajectory.deal) is not None:
             training.averages.add("deal_rate", int(deal.is_bound.any(1).sum()), int((deal.is_party.sum(1) > 1).sum()))
 
-    def on_episode_end(self, training: Training, episode: Episode) -> None:
-        facts = {"env": episode.env, "length": episode.length, "return": episode.mean_return}
-        self._episodes.append({"episode": episode.number, "step": training.steps, **facts, "returns": episode.returns})
-
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
         self._evaluated = True
         self._logs.write("evaluations", [{"step": training.steps, **report} for report in evaluation.reports])
@@ -134,19 +129,12 @@ class Recording(Callback):
                 training.log(f"eval_{name}", report[name])
 
     def on_update_end(self, training: Training, metrics: Mapping[str, Any]) -> None:
-        self._write_episodes()
         if self._rows.due() or self._evaluated:
             self._write_row(training)
 
     def on_finish(self, training: Training) -> None:
-        self._write_episodes()
         if training.steps > self._logged_step:
             self._write_row(training)
-
-    def _write_episodes(self) -> None:
-        episodes = self._episodes
-        self._episodes = []
-        self._logs.write("episodes", episodes)
 
     def _write_row(self, training: Training) -> None:
         sample = self._sample

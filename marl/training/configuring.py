@@ -117,7 +117,7 @@ def saved_config(folder: Path) -> Config:
     return config_of(_settings_in(folder / "config.toml"))
 
 
-def require_exact(path: str | Path, taken: Iterable[Mapping[str, Any]]) -> None:
+def require_exact(path: str | Path, taken: Iterable[Iterable[str]]) -> None:
     """`taken` are the environments' arguments that come from that config, and not from the caller."""
     if lost := sorted(set(inexact_in(path)).intersection(name for table in taken for name in table)):
         raise UsageError(

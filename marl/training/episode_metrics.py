@@ -1,9 +1,7 @@
 """Watches an evaluation's episodes more closely than training's, and sums them up."""
 
 import math
-import numbers
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +15,9 @@ from marl.policy.negotiation.claims.outcomes import clashes_in
 from marl.policy.negotiation.deals.terms import PAYMENT
 from marl.policy.negotiation.sending import were_sent
 from marl.policy.step import Record
+from marl.rollout.collector import Collector
 from marl.rollout.host import EpisodeStatistics
+from marl.rollout.logbook import ENDS, Entries
 from marl.rollout.rollout import Episodes
 from marl.runs.statistics import mean_interval
 from marl.viz.camera import Filming
@@ -29,8 +29,6 @@ BARGAINS = 8  # that a report draws
 class Details(Batch):
     """Of each episode."""
 
-    terminated: np.ndarray  # [episode]: any of its agents was
-    truncated: np.ndarray  # [episode]: likewise
     offers: np.ndarray  # [episode, agent]: that each sent
     rounds: np.ndarray  # [episode]: of talk, that its agents took part in
     decisions: np.ndarray  # [episode]: likewise
@@ -40,15 +38,12 @@ class Details(Batch):
     payments: np.ndarray  # [episode, agent]
     agent_steps: np.ndarray  # [episode]: steps, times the agents that the actor played in each
     speakers: np.ndarray  # [episode]: how many agents those were
-    numbers: np.ndarray  # [episode] of dicts, by name in `infos`: its sum, how often it came, and its last value
     walkers: np.ndarray  # [episode] of WalkerMetrics, or None
     bargains: np.ndarray  # [episode] of what `env.bargain` gives for the first few, and of None
 
     @classmethod
     def blank(cls, count: int, agents: int) -> "Details":
         return cls(
-            terminated=np.zeros(count, bool),
-            truncated=np.zeros(count, bool),
             offers=np.zeros((count, agents), int),
             rounds=np.zeros(count, int),
             decisions=np.zeros(count, int),
@@ -58,7 +53,6 @@ class Details(Batch):
             payments=np.zeros((count, agents)),
             agent_steps=np.zeros(count, int),
             speakers=np.zeros(count, int),
-            numbers=np.array([{} for _ in range(count)]),
             walkers=np.full(count, None),
             bargains=np.full(count, None),
         )
@@ -68,6 +62,11 @@ class Details(Batch):
 class Played(Batch):
     episodes: Episodes
     details: Details
+    entries: Entries
+
+    def info_sums(self, name: str) -> np.ndarray:
+        """[episode]: an agent's sum of that figure, which is zero where it never came."""
+        return np.array([info[name]["sum"] if info and name in info else 0.0 for info in self.entries.notes.infos])
 
     def earnings_of(self, seats: Sequence[int] | np.ndarray, talk_cost: float = 0.0) -> np.ndarray:
         """[episode]: the mean return of those agents, with their payments, and less the cost of their own talk."""
@@ -103,42 +102,26 @@ class EpisodeMetrics(EpisodeStatistics):
 
     def count(self, copies: np.ndarray, acted: np.ndarray, timestep: TimeStep) -> None:
         super().count(copies, acted, timestep)
-        details = self._details
-        details.agent_steps[copies] += (acted & ~self.hidden).sum(1)
-        details.terminated[copies] |= timestep.terminated.any(1)
-        details.truncated[copies] |= timestep.truncated.any(1)
-        for copy in copies.tolist():
-            tallies = details.numbers[copy]
-            for name, values in _numbers_in(self.env.infos(copy)).items():
-                mean = sum(values) / len(values)
-                total, count, _ = tallies.get(name, (0.0, 0, 0.0))
-                tallies[name] = (total + mean, count + 1, mean)
+        self._details.agent_steps[copies] += (acted & ~self.hidden).sum(1)
 
-    def played(self, episodes: Episodes) -> Played:
-        """The episodes that the first copies have just finished, with their details."""
+    def played(self, collector: Collector, most_steps: float = math.inf) -> Played:
+        """Has it play its episodes out. Those that it finishes are the first copies'."""
+        episodes = collector.play_out(most_steps)
+        entries = collector.arena.take_entries()
+        assert entries is not None
         details = self._details[np.arange(len(episodes.lengths))]
         details.speakers = episodes.present[:, ~self.hidden].sum(1)
         for copy in range(len(episodes.lengths)):
             details.walkers[copy] = self.env.walker_metrics(copy)
             details.bargains[copy] = self.env.bargain(copy) if copy < BARGAINS else None
-        return Played(episodes, details)
-
-
-def _numbers_in(infos: Mapping) -> dict[str, list[float]]:
-    """Each name's values over the agents."""
-    found = defaultdict(list)
-    for key, info in infos.items():
-        for name, value in info.items() if isinstance(info, Mapping) else [(key, info)]:
-            value = value.item() if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 else value
-            if isinstance(value, numbers.Real) and math.isfinite(value):
-                found[str(name)].append(float(value))
-    return found
+        return Played(episodes, details, entries)
 
 
 def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
     """As JSON data. The return is that of the agents in the `scored` seats."""
     episodes = played.episodes
     details = played.details
+    notes = played.entries.notes
     groups = actor.groups
     lengths = episodes.lengths
     returns = episodes.returns_of(scored) if episodes.present[:, scored].any() else np.zeros(len(lengths))
@@ -153,15 +136,11 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
         "worst_return": float(returns.min()),
         "returns_by_agent": _by_agent(episodes.returns, episodes, groups.agents),
         "length": {"mean": float(lengths.mean()), "min": int(lengths.min()), "max": int(lengths.max())},
-        "endings": {
-            "terminated": float((details.terminated & ~details.truncated).mean()),
-            "truncated": float((details.truncated & ~details.terminated).mean()),
-            "mixed": float((details.terminated & details.truncated).mean()),
-        },
+        "endings": {end: float((notes.ends == code).mean()) for code, end in enumerate(ENDS) if end},
         "offers_per_episode": offers / max(1, int(details.speakers.sum())),
         "bits_per_step": actor.network.exchange.bits_in(offers, decisions) / max(1, int(details.agent_steps.sum())),
         "rounds_used": int(details.rounds.sum()) / max(1, decisions),
-        "info": {},
+        "info": _info_of(played),
     }
     if actor.spec.has_claims:
         summary["clashes"] = float(details.clashes.mean())
@@ -173,12 +152,20 @@ def report(played: Played, actor: Actor, scored: list[int]) -> dict[str, Any]:
         by_team = {team: own for team, seats in groups.teams.items() if len(own := episodes.returns_of(seats))}
         summary["returns_by_team"] = {team: float(own.mean()) for team, own in by_team.items()}
         summary["intervals_by_team"] = {team: mean_interval(own) for team, own in by_team.items()}
-    for name in sorted({name for tallies in details.numbers for name in tallies}):
-        total, count, last = np.transpose([tallies[name] for tallies in details.numbers if name in tallies])
-        summary["info"][name] = {"mean": float((total / count).mean()), "final": float(last.mean())}
     if walkers := [each for each in details.walkers if each is not None]:
         summary["distance"], summary["fall_rate"] = np.mean(walkers, 0).tolist()
     return summary
+
+
+def _info_of(played: Played) -> dict[str, dict[str, float]]:
+    """A mean and a final value are averaged over the episodes that have one, and a sum over all."""
+    infos = list(filter(None, played.entries.notes.infos))
+    table = {}
+    for name in sorted({name for info in infos for name in info}):
+        given = [info[name] for info in infos if name in info]
+        table[name] = {part: float(np.mean([each[part] for each in given])) for part in ("mean", "final")}
+        table[name]["sum"] = float(played.info_sums(name).mean())
+    return table
 
 
 def gains_over(played: Played, alone: Played, actor: Actor) -> dict[str, dict[str, Any]]:

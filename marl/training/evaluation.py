@@ -36,6 +36,7 @@ CLOSING_STEPS = 10_000
 # The parts of --eval-share. An evaluation may be played both ways, and a closer look takes the rest.
 ON_THE_WAY = 1 / 4
 AT_THE_END = 1 / 3
+TALK_BYTES = 2**20  # of the negotiation in each batch of an evaluation's episodes
 COMPARING_EVERY = 3  # evaluations, of which the first also tries the other way of playing
 
 
@@ -132,6 +133,8 @@ class Evaluator(Stateful):
         self._length: float | None = None  # of an episode in the last evaluation
         # Every plan is made from this one, and so shares what it finds out about the environments.
         self._usual = EvaluationPlan(1, derive_seed(Purpose.EVALUATION), True, Filming(), config, opponents)
+        if config.record_megabytes:
+            self._usual = replace(self._usual, talk_bytes=TALK_BYTES)
 
         environments = selection_environments(config)
         self.episodes = config.eval_episodes or default_episodes(environments)

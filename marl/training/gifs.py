@@ -11,18 +11,21 @@ from marl.envs.headless import advice_on
 from marl.envs.registry import is_batched
 from marl.envs.spec import EnvSpec
 from marl.envs.survey import SEED, opened, random_play
-from marl.errors import in_one_line, say
+from marl.errors import RunError, UsageError, in_one_line, say
 from marl.rollout.rollout import Rollout
+from marl.runs.tapes import Shelf, joined
 from marl.training.callbacks import Callback, Episode
 from marl.training.evaluation import Evaluation
+from marl.training.reruns import Theatre
 from marl.training.trainer import Training
 from marl.viz.camera import Footage
-from marl.viz.recordings import Clip, name_gif, write_gif
+from marl.viz.recordings import Clip, list_gifs, name_gif, write_gif
 
 # Shares of a run's time: the most that drawing may take of --minutes, and the cost of recording that is worth a word.
 MOST_DRAWING = 0.25
 MUCH = 0.2
 SECONDS_BEFORE_JUDGING = 10
+EXTREMES = ("highest_", "lowest_")
 
 
 class Gifs(Callback):
@@ -103,6 +106,29 @@ def film_again(
         name = name_gif(f"{kind}_env{env}_" if env else f"{kind}_", episode, step, score)
         paths += _keep(training, played.episodes.clips[0], name)
     return paths
+
+
+def film_extremes(training: Training) -> None:
+    """The best and the worst of the training episodes, from their recordings."""
+    for gif in list_gifs(training.path):
+        if gif.prefix in EXTREMES:  # a resumed run may have outdone them
+            gif.path.unlink()
+    if not (contents := Shelf(training.path).contents("training")):
+        return
+    numbers, scores = joined(contents)
+    theatre = Theatre(training.path, training.config, training.actor.spec, training.opponent_pool.opponents)
+    for prefix, number in zip(EXTREMES, numbers[[scores.argmax(), scores.argmin()]].tolist(), strict=True):
+        try:
+            rerun = theatre.rerun("training", number)
+            clip = rerun.clip(training.config.gif_strip, keeps_all=False)
+        except (UsageError, RunError) as error:
+            training.console.notice(f"No GIFs of the best and the worst episode. {error}")
+            return
+        except Exception as error:
+            training.console.notice(_failure(error))
+            return
+        if not rerun.trouble:
+            _keep(training, clip, name_gif(prefix, number, rerun.row["step"], rerun.row["return"]))
 
 
 def _failure(error: Exception) -> str:

@@ -14,6 +14,8 @@ from marl.policy.actor import Actor
 from marl.rollout.collector import Collector
 from marl.rollout.exploration import Playing
 from marl.rollout.host import EpisodeStatistics, HostArena
+from marl.rollout.listener import Listener
+from marl.rollout.logbook import Logbook
 from marl.runs.opponents import Opponent, scored_seats
 from marl.seeds import derive_seed, seeded_globals
 from marl.training.episode_metrics import EpisodeMetrics, Played
@@ -56,6 +58,8 @@ class EvaluationPlan:
     allowance: Allowance = UNLIMITED
     at_once: int | None = None  # episodes that are played side by side, if not the usual number
     is_thorough: bool = False  # an evaluation also reports what takes more play, or much room
+    talk_bytes: float | None = None  # if it is set, episodes are recorded, with so much of their negotiation
+    episode_seed: int | None = None  # for every episode, in place of those that follow from `seed`
     # By environment, as that is found out. Plans that share this need to find it out only once.
     follow_seeds: dict[str, bool] = field(default_factory=dict)
     checked: set[str] = field(default_factory=set)  # those of them that have also been played in turn
@@ -69,7 +73,10 @@ class EvaluationPlan:
         rng = np.random.default_rng(seed)
         dice = np.random.default_rng([seed, 1])
         playing = Playing(actor, rng, sampled, dice)
-        return Collector(HostArena(statistics, playing, self.opponents), playing)
+        env = statistics.env
+        env.fixed_seed = self.episode_seed
+        listener = None if self.talk_bytes is None else Listener(actor, env.copies, self.talk_bytes, has_progress=False)
+        return Collector(HostArena(statistics, playing, self.opponents, Logbook(env, listener)), playing)
 
     def play(self, actor: Actor, environment: Environment) -> Played:
         played = Played.concatenate(list(self.in_batches(actor, environment)))
@@ -116,7 +123,7 @@ class EvaluationPlan:
                 env.seed(self.seed, done)
                 metrics = EpisodeMetrics(env, actor, filming)
                 collector = self.collector(metrics, actor, seed)
-                played = metrics.played(collector.play_out(OVERRUN * self.allowance.steps_in(environment)))
+                played = metrics.played(collector, OVERRUN * self.allowance.steps_in(environment))
             done += len(played.episodes.lengths)
             steps += collector.steps_played
             yield played
@@ -136,7 +143,7 @@ class EvaluationPlan:
                         collector = self.collector(metrics, actor, seed)
                     else:
                         collector.restart()
-                    played = metrics.played(collector.play_out())
+                    played = metrics.played(collector)
                 done += 1
                 yield played
 

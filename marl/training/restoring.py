@@ -29,7 +29,7 @@ from marl.viz.recordings import list_gifs
 # How long it runs, where, and what it shows on the way.
 _EDITABLE = {"steps", "minutes", *HOW_TO_RUN, "cluster", "quiet", "out", "init_from", "env_agents"}
 _EDITABLE |= {"log_every", "checkpoint_seconds", "keep_checkpoints", "gifs", "gif_every", "eval_gifs", "gif_strip"}
-_EDITABLE |= {"eval_every", "eval_episodes", "eval_share", "stop_at_score", "stop_on_plateau"}
+_EDITABLE |= {"eval_every", "eval_episodes", "eval_share", "stop_at_score", "stop_on_plateau", "record_megabytes"}
 _MISFIT = (RuntimeError, ValueError, KeyError)  # how a state of another shape fails to load
 
 

@@ -31,6 +31,7 @@ from marl.runs.logs import Logs
 from marl.runs.opponents import Opponent, find_opponents, keep_opponents
 from marl.seeds import Purpose, derive_seed
 from marl.training import restoring, summary
+from marl.training.archive import Archive
 from marl.training.callbacks import (
     Callback,
     Curriculum,
@@ -49,7 +50,7 @@ from marl.training.environments import (
     require_room_to_evaluate,
     warm_up_normaliser,
 )
-from marl.training.gifs import Gifs, can_film_training, film_again
+from marl.training.gifs import Gifs, can_film_training, film_again, film_extremes
 from marl.training.hardware import choose_device, collects_there, using_threads
 from marl.training.notices import notices
 from marl.training.opponent_pool import OpponentPool
@@ -228,10 +229,11 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
         console.notice(notice)
     try:
         with training.interrupts, contextlib.closing(_logs(training)) as logs:
-            training.callbacks = [*training.callbacks, Gifs(), Recording(logs), Saving(), Reporting()]
+            archive = Archive(logs)
+            training.callbacks = [*training.callbacks, Gifs(), archive, Recording(logs), Saving(archive), Reporting()]
             training.budget.start(seconds_spent)
             training.run()
-            return _conclude(training)
+            return _conclude(training, archive)
     except (RunError, OSError) as error:
         if isinstance(error, OSError) and not is_full_disk(error):
             raise
@@ -243,7 +245,7 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
         raise
 
 
-def _conclude(training: Training) -> Run:
+def _conclude(training: Training, archive: Archive) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
     folder = training.path
     config = training.config
@@ -255,6 +257,7 @@ def _conclude(training: Training) -> Run:
     evaluation = training.evaluator.conclude(
         weights_of(best), best["deterministic"], best["env_changes"], training.steps
     )
+    archive.on_evaluation(training, evaluation, is_closing=True)
     result = {
         "format_version": FORMAT_VERSION,
         "checkpoint": name,
@@ -269,6 +272,8 @@ def _conclude(training: Training) -> Run:
     gifs = []
     if config.gifs:
         gifs = film_again(training, evaluation, name, best["episodes"], best["step"], is_closing=True)
+    if gifs:  # so the environment can draw
+        film_extremes(training)
     write_report([folder], folder / "report.html")
     training.console.table(summary.closing(training, seconds_spent, result, gifs))
     return Run(folder, training.steps, evaluation.mean_return, evaluation.returns_by_team)

@@ -8,6 +8,7 @@ import numpy as np
 from marl.runs import checkpoints, tensorfile
 from marl.runs.actors import describe_actor, load_saved, weights_of
 from marl.runs.statistics import Comparison, compare_paired
+from marl.training.archive import Archive
 from marl.training.callbacks import Callback
 from marl.training.evaluation import Evaluation
 from marl.training.trainer import Training
@@ -17,6 +18,9 @@ SNAPSHOTS = 6
 
 class Saving(Callback):
     """It comes after the callbacks that have state, so that it saves their state as a batch left it."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
 
     def on_start(self, training: Training) -> None:
         is_saved = checkpoints.newest_first(training.path) and not training.reopened
@@ -51,6 +55,7 @@ class Saving(Callback):
         if (training.steps, training.is_over) == self._saved:
             return
         self._saved_at = training.budget.seconds
+        self._archive.catch_up(training)
         with training.clock.timing("save"):
             state = training.state_dict()
         _save(training, checkpoints.name_for(training.steps), state)

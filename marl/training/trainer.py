@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from marl.algorithms import Algorithm
@@ -222,18 +221,10 @@ class Training:
             getattr(callback, event)(self, *details)
 
     def _each(self, episodes: Episodes) -> Iterator[Episode]:
-        agents = self.actor.spec.agents
         env = self.env_labels[self.env_in_turn]
-        columns = (
-            episodes.lengths,
-            episodes.mean_returns_of(self.scored),
-            episodes.returns,
-            episodes.present,
-            episodes.clips,
-        )
-        for length, mean, returns, present, clip in zip(*map(np.ndarray.tolist, columns), strict=True):
-            by_agent = {agent: own for agent, own, here in zip(agents, returns, present, strict=True) if here}
-            yield Episode(self.episodes, env, length, mean, by_agent, clip)
+        summaries = episodes.summaries(self.actor.spec.agents, self.scored)
+        for summary, clip in zip(summaries, episodes.clips.tolist(), strict=True):
+            yield Episode(self.episodes, env, *summary, clip)
 
     def _start_new_episodes(self) -> None:
         self.pool.restart(self.env_changes, self.steps)

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from marl.batches import map_arrays
+from marl.config.settings import PolicyConfig
 from marl.envs.batched import BatchedEnv
 from marl.envs.headless import advice_on
 from marl.envs.spec import EnvSpec
@@ -23,7 +24,9 @@ from marl.viz.recordings import Clip, Reel
 from marl.viz.strip import draw_strip
 from marl.viz.trace import overhear, trace, trace_of
 
-WARMUP = "warmup"  # in place of a trace, for a random decision
+# In place of a trace.
+WARMUP = "warmup: random actions"
+NOT_KEPT = "the negotiation was not kept"
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,17 @@ class Caption:
     links: int
     negotiates: bool
 
+    @classmethod
+    def of(cls, spec: EnvSpec, config: PolicyConfig, slots: int) -> "Caption":
+        """Each agent hears in so many `slots`."""
+        negotiates = config.rounds > 0
+        return cls(spec, len(spec.agents) * slots * (negotiates and not config.deals), negotiates)
+
     def strip(self, step: int, score: float, heard: Any) -> Callable[[int], Image.Image]:
         remark = "first proposal (left) to action (right)" if self.negotiates else "no negotiation"
-        if heard == WARMUP:
+        if isinstance(heard, str):
+            remark = heard
             heard = {}
-            remark = "warmup: random actions"
         title = f"step {step}    return {score:.1f}"
         return functools.partial(draw_strip, spec=self.spec, trace=heard, title=title, remark=remark, links=self.links)
 
@@ -109,10 +118,7 @@ class Camera:
         self._env = env
         self._actor = actor
         self._filming = filming
-        links = (
-            len(actor.spec.agents) * actor.network.exchange.slots * (actor.config.rounds > 0 and not actor.config.deals)
-        )
-        self._caption = Caption(env.spec, links, actor.config.rounds > 0) if filming.strip else None
+        self._caption = Caption.of(env.spec, actor.config, actor.network.exchange.slots) if filming.strip else None
         self._draws_later = env.draws_poses and not filming.traces
         self.rolling: dict[int, Clip | Footage] = {}  # by copy
         self._heard: dict[int, Any] = {}  # of the decision in force

@@ -27,9 +27,10 @@ LAST_FRAME_SECONDS = 0.5  # at least, or a GIF would start again before anyone s
 class Reel:
     """Keeps every `stride`-th frame. When full, it drops half and doubles the stride."""
 
-    def __init__(self, fps: float) -> None:
+    def __init__(self, fps: float, keeps_all: bool = False) -> None:
         self.fps = fps
-        self.stride = int(np.ceil(fps / MAX_FPS))
+        self.stride = 1 if keeps_all else int(np.ceil(fps / MAX_FPS))
+        self._keeps_all = keeps_all
         self.frames: list[Any] = []
         self.length = 0  # frames that went by, kept or not
 
@@ -38,7 +39,7 @@ class Reel:
         return self.length % self.stride == 0
 
     def _thin(self, size: int = 0) -> None:
-        if len(self.frames) > MAX_FRAMES or size > MAX_BYTES:
+        if (len(self.frames) > MAX_FRAMES or size > MAX_BYTES) and not self._keeps_all:
             self.frames = self.frames[::2]
             self.stride = self.stride * 2
 
@@ -49,8 +50,8 @@ class Clip(Reel):
     It ends on the episode's last step, even if that is less than a stride on.
     """
 
-    def __init__(self, fps: float) -> None:
-        super().__init__(fps)
+    def __init__(self, fps: float, keeps_all: bool = False) -> None:
+        super().__init__(fps, keeps_all)
         self.problem = ""  # why drawing failed, if it did
         self.traces: list[Any] = []  # of each step, if they are kept
         self._size: tuple[int, int] | None = None

@@ -16,6 +16,7 @@ from marl.policy.negotiation.claims.contest import Contest
 from marl.policy.negotiation.claims.outcomes import contests_in
 from marl.policy.negotiation.deals.terms import Terms
 from marl.policy.negotiation.sending import were_sent
+from marl.runs.tapes import as_records
 
 
 @torch.no_grad()
@@ -45,10 +46,7 @@ def _records(actor: Actor, inputs: ActorInput, noise: Noise, output: ActorOutput
     if unused := noise.rates.shape[2] - len(output.offers):  # all of a film's records must have one shape
         for name in fields.keys() & {"proposals", "messages", "heard", "lost"}:
             fields[name] = torch.cat([fields[name], fields[name][:, :, [-1] * unused]], 2)
-    records = np.empty(len(alive), [(name, each.numpy().dtype, each.shape[1:]) for name, each in fields.items()])
-    for name, each in fields.items():
-        records[name] = each.numpy()
-    return records
+    return as_records({name: each.numpy() for name, each in fields.items()})
 
 
 def _of_claims(contest: Contest, options: Any, noise: Noise, output: ActorOutput) -> dict[str, Tensor]:

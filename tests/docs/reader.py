@@ -11,6 +11,7 @@ from pathlib import Path
 
 import marl
 from marl import cli
+from marl.browser.projector import Projector
 from marl.config.layers import flag
 from marl.runs import job
 from marl.viz.charts import Chart
@@ -40,6 +41,9 @@ def shell(line):
             return cli.main(["resume", *flags, *["--steps=200"] * ("--steps" in flags)])
         case ["marl", "exploit", *flags]:
             return cli.main(["exploit", *flags, "--steps=250", "--episodes=4"])
+        case ["marl", "browse", *arguments]:
+            Projector.work = lambda projector: None  # which would wait for Ctrl-C
+            return cli.main(["browse", *arguments])
         case ["marl", *arguments]:
             return cli.main(arguments)
     raise ValueError(f"No way to run {line}")

@@ -74,7 +74,7 @@ def test_a_run_sees_in_negmas_just_what_it_would_in_its_own_task(run, opens):
     seen = batch.begin(batch.everyone)
     while seen.waiting[0, 0] == opens:
         seen = batch.begin(batch.everyone)
-    batch.hand_over(0, 1, MiCRONegotiator, None)
+    batch.hand_over(0, 1, MiCRONegotiator)
     expected = []
     while seen.alive.any():
         expected += [seen.leaves[0][0, 0]] * (not seen.waiting[0, 0])

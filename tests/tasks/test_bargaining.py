@@ -57,7 +57,7 @@ def test_an_outcome_that_wastes_something_is_not_pareto_optimal(instance):
 
     batch = marl.make_batched(ITEMS, env_kwargs={"instances": instance})
     batch.begin(batch.everyone)
-    batch.hand_over(0, 1, Wasteful, None)
+    batch.hand_over(0, 1, Wasteful)
     step = None
     while step is None or not step.ended[0]:
         step = batch.advance(batch.everyone, np.full((1, 2, 1), ACCEPT if batch._sides.latest[0, 0, 0] >= 0 else ALL))

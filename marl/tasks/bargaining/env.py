@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
+from marl.envs.figures import Figures, FigureSheet
 from marl.envs.spec import EnvSpec, Observation
 from marl.errors import UsageError
 from marl.tasks.bargaining import guessing, scenarios
@@ -56,7 +57,8 @@ class Bargaining(BatchedEnv):
     def takes_on(self, opponent: Any) -> bool:
         return is_a_bargainer(opponent)
 
-    def hand_over(self, copy: int, seat: int, opponent: Any, rng: np.random.Generator) -> None:
+    def hand_over(self, copy: int, seat: int, opponent: Any) -> None:
+        rng = np.random.default_rng([self._seeds[copy], 1 + seat])
         brief = Brief(self._scenarios[copy], seat, seat == self._opener[copy], int(self._turns[copy]), rng)
         self._tactics[copy][seat] = opponent(brief) if issubclass(opponent, Tactic) else Outsider(opponent, brief)
 
@@ -171,6 +173,12 @@ class Bargaining(BatchedEnv):
         }
         is_optimal = not is_dominated(result[:, None], by=utilities)[0]
         return facts | ({"pareto_optimal": is_optimal} if self._agreed[copy] else {})
+
+    def figures(self, copies: np.ndarray) -> Figures:
+        sheet = FigureSheet(self.spec.agents, len(copies))
+        for row in np.flatnonzero(self._is_over[copies]).tolist():
+            sheet.read(row, self.infos(copies[row]))
+        return sheet.figures
 
     def bargain(self, copy: int) -> dict[str, Any]:
         utilities = self._utilities(copy)

@@ -1,12 +1,11 @@
 """Assignment: each agent knows what every job is worth in its own hands, and no job can be done twice."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from gymnasium import spaces
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.tasks.games.board import Board, counted
@@ -58,12 +57,12 @@ class Assignment(BatchedEnv):
         seen.alive[:] = seen.masks[:] = True
         return seen
 
-    def infos(self, copy: int) -> Mapping:
+    def figures(self, copies: np.ndarray) -> Figures:
         """`best` is the mean reward of the best assignment."""
         from scipy.optimize import linear_sum_assignment
 
-        values = self._values[copy, :, 1:]
-        return {"best": float(values[linear_sum_assignment(values, maximize=True)].sum() / len(values))}
+        totals = [values[linear_sum_assignment(values, maximize=True)].sum() for values in self._values[copies, :, 1:]]
+        return {"best": np.array(totals) / len(self.spec.agents)}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         return {"random": self._random.counters, "values": self._values, "taken": self._taken, "paid": self._rewards}

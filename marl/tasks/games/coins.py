@@ -4,13 +4,12 @@ Lerer and Peysakhovich (2017), Maintaining cooperation in complex social dilemma
 Foerster et al. (2018), Learning with opponent-learning awareness, arXiv:1709.04326
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 from gymnasium import spaces
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.tasks.games.board import Board, spread
@@ -81,8 +80,8 @@ class Coins(BatchedEnv):
         seen.alive[:] = seen.masks[:] = True
         return seen
 
-    def infos(self, copy: int) -> Mapping:
-        return dict(zip(("own_coins", "stolen_coins"), self._taken[copy].tolist(), strict=True))
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"own_coins": self._taken[copies, 0], "stolen_coins": self._taken[copies, 1]}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         board = {"cells": self._cells, "coin": self._coin, "owner": self._owner}

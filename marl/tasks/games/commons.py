@@ -1,12 +1,11 @@
 """A commons: boats share a stock of fish. What they leave breeds, and a stock that is exhausted never returns."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from gymnasium import spaces
 from PIL import Image, ImageDraw, ImageFont
 
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.tasks.games.game import COLOURS, FAINT, INK, LEFT, RIGHT, ROW_HEIGHT, WIDTH, colour_of, draw_buttons
 
@@ -51,8 +50,8 @@ class Commons(BatchedEnv):
         seen.alive[:] = seen.masks[:] = True
         return seen
 
-    def infos(self, copy: int) -> Mapping:
-        return {"stock": float(self._stock[copy, 0])}
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"stock": self._stock[copies, 0]}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         return {"stock": self._stock, "tried": self._tried}

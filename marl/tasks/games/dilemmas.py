@@ -1,13 +1,12 @@
 """Games of one step in which what is best for each is not best for all, and one in which nothing is."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from gymnasium import spaces
 from PIL import ImageDraw
 
 from marl.batches import as_type
 from marl.envs.batched import BatchOptions, switch, whole_number
+from marl.envs.figures import Figures
 from marl.errors import UsageError
 from marl.tasks.games.game import Game, draw_buttons, draw_scale
 
@@ -89,8 +88,8 @@ class PublicGoods(_Simultaneous):
     def pay(self, secrets: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return self._multiplier * actions.mean(1, keepdims=True) - actions
 
-    def infos(self, copy: int) -> Mapping:
-        return {"given": float(self._last_step[copy, 1].mean())}
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"given": self._last_step[copies, 1].mean(1)}
 
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray

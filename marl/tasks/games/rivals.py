@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from marl.batches import as_type
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, fraction, whole_number
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.tasks.games.game import COLOURS, FAINT, GOOD, INK, LEFT, RIGHT, ROW_HEIGHT, WIDTH, Game, draw_scale
 
@@ -69,9 +70,10 @@ class Trade(_OneStep):
         sign = 1 - 2 * self._range(2)  # the seller gains from a high price, and the buyer from a low one
         return traded * (price - secrets) * sign
 
-    def infos(self, copy: int) -> Mapping:
-        _, (ask, bid), rewards = self._last_step[copy]
-        return {"surplus": float(rewards.sum()), "traded": bool(bid >= ask)}
+    def figures(self, copies: np.ndarray) -> Figures:
+        _, moves, rewards = self._last_step[copies].swapaxes(0, 1)
+        asks, bids = moves.T
+        return {"surplus": rewards.sum(1), "traded": bids >= asks}
 
     def draw_agent(
         self, pen: ImageDraw.ImageDraw, y: int, agent: int, secrets: np.ndarray, actions: np.ndarray
@@ -134,8 +136,8 @@ class Bargain(BatchedEnv):
         seen.positions[:] = self._range(2)[:, None]
         return seen
 
-    def infos(self, copy: int) -> Mapping:
-        return {"offers": int(np.count_nonzero(self._offers[copy])), "agreed": bool(self._shares[copy].any())}
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"offers": np.count_nonzero(self._offers[copies], 1), "agreed": self._shares[copies].any(1)}
 
     def load_state_dict(self, state: Mapping[str, np.ndarray]) -> None:
         super().load_state_dict(state)

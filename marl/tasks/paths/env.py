@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, switch, whole_number
 from marl.envs.claims import LARGEST_ID
+from marl.envs.figures import Figures
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.errors import UsageError
@@ -167,7 +168,10 @@ class Paths(BatchedEnv):
         places = self._at(np.stack([self._robots.cells[copy], self._robots.goals[copy]], 1)).tolist()
         pairs = zip(self.spec.agents, places, strict=True)
         infos: dict = {agent: {"position": tuple(place), "goal": tuple(goal)} for agent, (place, goal) in pairs}
-        return infos | {"goals_per_step": float(self._reached[copy] / max(1, self._lengths[copy]))}
+        return infos | dict(super().infos(copy))
+
+    def figures(self, copies: np.ndarray) -> Figures:
+        return {"goals_per_step": self._reached[copies] / np.maximum(self._lengths[copies], 1)}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         floor = {"walls": self._walls, "tolls": self._tolls, "depths": self._depths}

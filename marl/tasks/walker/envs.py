@@ -38,7 +38,7 @@ def _origins(bodies: Array, kind: int) -> tuple[Array, Array]:
 
 
 class _Simulated(BatchedEnv):
-    draws_poses = skips_unchosen = True
+    draws_poses = skips_unchosen = is_coarse = True
 
     def __init__(self, spec: EnvSpec, options: BatchOptions, engine: Engine, length: int) -> None:
         super().__init__(spec, options)

@@ -32,6 +32,7 @@ _FAMILIES = {
 }
 _TASKS = {"collect": "collecting", "update": "updating", "evaluate": "evaluating", "save": "saving"}
 _GIF_KINDS = {"": "training", "eval": "evaluation", "best": "best checkpoint", "latest": "latest checkpoint"}
+_GIF_KINDS |= {"highest": "the best episode of training", "lowest": "the worst episode of training"}
 
 
 def run_page(record: Record, folder: Path) -> Page:

@@ -1,0 +1,1 @@
+"""`marl browse`: a page on which to find a run's episodes, and to watch them step by step."""
