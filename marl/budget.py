@@ -32,7 +32,7 @@ class Budget:
         return self.progress_at(self.steps)
 
     def progress_at(self, steps: float) -> float:
-        by_steps = steps / self._steps if self._steps else 0.0
+        by_steps = steps / self._steps if self._steps else float(self._steps == 0)
         return min(1.0, max(by_steps, self.seconds / self._seconds if self._seconds else 0.0))
 
     def at_most(self, steps: int) -> int:

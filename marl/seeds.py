@@ -24,6 +24,8 @@ class Purpose(IntEnum):
     SELF_PLAY = 9
     GLOBALS = 10
     EXPLOITING = 11
+    IMITATION = 12
+    PROBING = 13
 
 
 def derive_seed(*keys: int) -> int:

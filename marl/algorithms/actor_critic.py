@@ -128,7 +128,7 @@ class ActorCritic(OffPolicy):
         ]
         return _plus(functools.reduce(torch.minimum, values), decision.added)
 
-    def with_choices(
+    def with_further_losses(
         self,
         loss: Tensor,
         decision: SoftDecision,
@@ -137,7 +137,11 @@ class ActorCritic(OffPolicy):
         noise: LossNoise,
         critics: Sequence[Critic],
     ) -> Tensor:
-        """Adds the loss of any named choices. Their baseline is the same decision, with a second draw of them."""
+        """Adds the loss of any anchor, and of any named choices, whose baseline is a second draw of them."""
+        if self.anchor is not None:
+            state = self.burned_in(self.anchor.network, batch.burn_in)
+            counted = batch.features.acts & self.actor.learning
+            loss = loss + self.anchor.loss(decision.output.commit, batch.features, state, noise.exchange, counted)
         if not decision.output.choices or noise.other_choices is None:
             return loss
         with torch.no_grad():

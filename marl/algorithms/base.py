@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from marl.algorithms.anchor import Anchor
 from marl.algorithms.optimiser import Optimiser, scheduled
+from marl.algorithms.prices import Prices
 from marl.algorithms.returns import ValueBounds, shape_rewards, shaping_share
 from marl.algorithms.soap import Soap
 from marl.algorithms.updater import Losses, Metrics, Updater, rows_in_a_micro_batch
@@ -23,6 +25,7 @@ from marl.config.options import SWITCH, count, option
 from marl.config.settings import Config
 from marl.errors import UsageError
 from marl.nn import Actor, ActorInput
+from marl.policy.actor import ActorNetwork
 from marl.policy.groups import TeamMean
 from marl.policy.normaliser import RewardScale
 from marl.rollout.collector import CollectRequest
@@ -91,8 +94,11 @@ class Algorithm(ABC):
         self.counts = {"updates": 0}  # each is logged
         self.reward_scale = RewardScale(actor.groups).to(actor.device) if config.measures_rewards else None
         self.value_bounds = ValueBounds(actor.groups, config.discount, actor.device)
+        self.prices = Prices(len(config.cost_limit), actor.device) if config.cost_limit else None
+        self.anchor = None if config.imitate is None else Anchor(actor)
         self._team_mean = TeamMean(actor.groups).to(actor.device)
         self._optimisers: list[Optimiser] = []
+        self._policy_optimisers: list[Optimiser] = []
         self._progress = 0.0
         self._shaping = torch.ones((), device=actor.device)  # as a tensor, it can change under a capture
 
@@ -161,13 +167,26 @@ class Algorithm(ABC):
         """Called before updates, with the share of the budget that is spent."""
         self._progress = progress
         self.actor.network.follow(progress)
+        if self.anchor is not None:
+            share = self.anchor.follow(self.actor.network, progress)
+            for optimiser in self._policy_optimisers:
+                optimiser.share = share
         if self.config.shaping_curve is not None:
             self._shaping.fill_(shaping_share(self.config.shaping_curve, progress))
 
     def optimiser_for(self, name: str, module: nn.Module) -> Optimiser:
         """As --optimiser and --max-grad-norm have it."""
         kind = Soap if self.config.optimiser == "soap" else Optimiser
-        return self._checked_later(kind(name, module, self.actor.groups, self.config.max_grad_norm))
+        optimiser = self._checked_later(kind(name, module, self.actor.groups, self.config.max_grad_norm))
+        if module is self.actor.network or module is self.actor:
+            self._policy_optimisers.append(optimiser)
+        return optimiser
+
+    def start_from_the_actor(self) -> None:
+        """Its weights have been set from outside, so any target network or anchor takes them too."""
+        for network in (part for module in self.networks.values() for part in module.modules()):
+            if isinstance(network, ActorNetwork):
+                network.load_state_dict(self.actor.network.state_dict())
 
     def updater_for(self, losses: Callable[..., Losses], *optimisers: Optimiser, threads: int = 1) -> Updater:
         is_plain = self.capturable and self.actor.can_be_captured and self.config.critic is None
@@ -184,7 +203,7 @@ class Algorithm(ABC):
         return scheduled(first, self.config.lr_schedule, self._progress)
 
     def shaped_rewards(self, batch: Trajectory | Transitions) -> Tensor:
-        """With the floor, the bonus, whatever the step has added, and the scale."""
+        """With the floor, the bonus, whatever the step has added, the price of any costs, and the scale."""
         return self._scaled(self._unscaled_rewards(batch, self._shaping))
 
     def in_reward_units(self, values: Tensor) -> Tensor:
@@ -234,7 +253,10 @@ class Algorithm(ABC):
 
     def _unscaled_rewards(self, batch: Trajectory | Transitions, shaping: Tensor | float) -> Tensor:
         parts = as_tensors((batch.rewards, batch.bonuses, *batch.added_rewards.values()), self.actor.device)
-        return sum(parts[2:], shape_rewards(parts[0], parts[1], self.config.reward_floor, shaping))
+        rewards = sum(parts[2:], shape_rewards(parts[0], parts[1], self.config.reward_floor, shaping))
+        if self.prices is None or batch.costs is None:
+            return rewards
+        return rewards - (as_tensors(batch.costs, self.actor.device) * self.prices.values).sum(-1)
 
     def _scaled(self, rewards: Tensor) -> Tensor:
         if self.reward_scale is None:
@@ -243,6 +265,8 @@ class Algorithm(ABC):
 
     def _measure_rewards(self, trajectory: Trajectory) -> None:
         alive = as_tensors(trajectory.inputs.alive, self.actor.device)
+        if self.prices is not None and trajectory.costs is not None:
+            self.prices.measure(trajectory.rewards, trajectory.costs)
         if self.reward_scale is not None:
             self.reward_scale.update(self._unscaled_rewards(trajectory, self._shaping) * alive)
         if self.adds_no_rewards:
@@ -251,7 +275,10 @@ class Algorithm(ABC):
                 self.value_bounds.measure(self._unscaled_rewards(trajectory, share) * alive)
 
     def _measure_inputs(self, trajectory: Trajectory) -> None:
-        self.actor.preprocessor.update(trajectory.inputs, trajectory.rewards if self.config.measures_rewards else None)
+        """A pupil keeps the statistics of its lessons. New ones would change what it does as much as any update."""
+        if self.anchor is None:
+            rewards = trajectory.rewards if self.config.measures_rewards else None
+            self.actor.preprocessor.update(trajectory.inputs, rewards)
 
 
 def _replaced_methods(kind: type) -> set[str]:

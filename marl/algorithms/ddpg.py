@@ -95,7 +95,7 @@ class DDPG(ActorCritic):
         q = self.q_of(decision, batch, self.critics[:1])
         penalty = self.config.action_penalty * decision.output.commit.square().mean(-1)
         loss = live_mean(penalty - q, batch.alive & self.actor.learning)
-        return self.with_choices(loss, decision, q, batch, noise, self.critics[:1])
+        return self.with_further_losses(loss, decision, q, batch, noise, self.critics[:1])
 
     def soft_actions(self, commit: Tensor, masks: Tensor, noise: LossNoise) -> Tensor:
         return self.actor.head.relaxed(commit, masks, self.settings.gumbel_temperature, noise.actions)

@@ -91,9 +91,8 @@ class OffPolicy(Algorithm):
     def __init__(self, actor: Actor, config: Config) -> None:
         super().__init__(actor, config)
         sizes = self.settings.replay_size, count_copies(config), config.history, self.settings.n_step
-        self.replay = Replay(
-            actor.spec, *sizes, actor.device, config.steps, actor.names_of_rewards(), actor.network.members
-        )
+        columns = actor.names_of_rewards(), actor.network.members, len(config.cost_limit)
+        self.replay = Replay(actor.spec, *sizes, actor.device, config.steps, *columns)
         self._choice_entropy = torch.zeros((), device=actor.device)
 
     @abstractmethod
@@ -120,7 +119,7 @@ class OffPolicy(Algorithm):
 
     def request(self, budget: Budget) -> CollectRequest:
         every = self.settings.update_every
-        random_steps = max(0, self.settings.warmup - budget.steps)
+        random_steps = max(0, self.settings.warmup - budget.steps) if self.config.imitate is None else 0
         if isinstance(every, str):
             return CollectRequest(1, whole_episodes=True, random_steps=random_steps)
         return CollectRequest(budget.at_most(every), whole_episodes=False, random_steps=random_steps)

@@ -60,6 +60,7 @@ class Optimiser(Stateful):
 
     saved: tuple[str, ...] = ("exp_avg", "exp_avg_sq", "steps")
     is_checked_later = False  # its owner calls `require_finite`, so that off the CPU a step need not wait
+    share = 1.0  # of each learning rate that it is given
     _square_decay = 0.999
 
     def __init__(self, name: str, module: nn.Module, groups: AgentGroups, max_grad_norm: float | None) -> None:
@@ -108,7 +109,7 @@ class Optimiser(Stateful):
         self.weights.get()  # a graph would not notice a parameter that has moved
         if self._held:  # or their gradient would count towards the limit
             gradient = gradient.masked_fill(self._held[0][1], 0)
-        (self._step if gradient.is_cpu else self._step_on_device)(loss, gradient, learning_rate)
+        (self._step if gradient.is_cpu else self._step_on_device)(loss, gradient, self.share * learning_rate)
         for state, is_held, values in self._held:
             state.copy_(values.where(is_held, state))
 

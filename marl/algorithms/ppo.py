@@ -164,6 +164,8 @@ class PPO(OnPolicy):
 
         if self.config.action_penalty:  # it keeps the tanh from saturating
             loss = loss + self.config.action_penalty * live_mean(output.commit.square().mean(-1), acts)
+        if self.anchor is not None:
+            loss = loss + self.anchor.loss(output.commit, batch.features, batch.state, batch.noise, acts)
         for name, choice in output.choices.items():  # such as whether to send an offer
             credit = batch.credits[name]
             loss = loss + clipped_choice_loss(choice, credit, self.actor.learning, self._clip, self._entropy_weight)

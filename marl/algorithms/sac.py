@@ -105,7 +105,7 @@ class SAC(ActorCritic):
         commit = decision.output.commit
         costs = self.config.action_penalty * commit.square().mean(-1) - self._entropy_bonus(commit, batch.features)
         loss = live_mean(costs - q, batch.alive & self.actor.learning)
-        return self.with_choices(loss, decision, q, batch, noise, self.critics)
+        return self.with_further_losses(loss, decision, q, batch, noise, self.critics)
 
     def temperature_loss(self, entropies: Tensor, features: Features) -> Tensor:
         """mean of log temperature * (entropy - target). A choice's target follows how many its mask allows."""

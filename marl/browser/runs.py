@@ -10,11 +10,11 @@ from typing import Any
 from marl.browser.table import EpisodeTable
 from marl.config.commands import ReplayOptions
 from marl.errors import UsageError
-from marl.evaluation.replaying import kind_and_number, played_anew, theatre_of
+from marl.evaluation.replaying import kind_and_number, played_anew
 from marl.runs.logs import read_rows
 from marl.runs.migrations import read_migrated
 from marl.runs.tapes import Shelf
-from marl.training.reruns import TABLES, Rerun
+from marl.training.reruns import TABLES, Rerun, theatre_of
 from marl.viz.report.record import as_text
 
 

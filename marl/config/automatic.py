@@ -77,6 +77,18 @@ def for_a_start(policy: Mapping[str, Any]) -> Choice:
     return Choice("It starts from another run's policy", {name: policy[name] for name in names})
 
 
+def for_a_pupil(is_recorded: bool) -> Choice:
+    """In recordings, the last action foretells the next. A pupil that saw it would learn to repeat itself."""
+    history = {"history": 0} if is_recorded else {}
+    return Choice("It starts by imitating, and explores close to what it was shown", {"initial_std": 0.3, **history})
+
+
+def for_limits(samples_choices: bool) -> Choice:
+    """The best policy within a limit may have to mix its choices, which only sampling can."""
+    reason = "A limit is kept for one way of playing"
+    return Choice(reason, {"eval_deterministic": not samples_choices})
+
+
 def for_zero_sum(teams: str | Mapping[str, list[str]]) -> Choice:
     reason = "In random play, whatever one agent gains the others lose. They are rivals"
     return Choice(reason, {"teams": teams}, is_surprising=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from marl.config.layers import flag, spelled
-from marl.config.options import OPPONENTS, SWITCH, SWITCH_OR_NONE
+from marl.config.options import LIMITS, OPPONENTS, SWITCH, SWITCH_OR_NONE
 from marl.config.settings import RUN_FIELDS, SECTIONS
 from marl.errors import UsageError, did_you_mean
 
@@ -110,7 +110,7 @@ def _topic(topic: str, topics: str, find_algorithms: FindAlgorithms) -> dict[Any
 
 
 def add_flag(parser: Any, field: dataclasses.Field, help: str) -> None:
-    repeats = isinstance(field.default, tuple) or field.metadata["kind"] is OPPONENTS
+    repeats = isinstance(field.default, tuple) or field.metadata["kind"] in (OPPONENTS, LIMITS)
     style: dict[str, Any] = {"metavar": "X", "action": "append" if repeats else "store"}
     if field.metadata["kind"] in (SWITCH, SWITCH_OR_NONE):
         style = {"action": argparse.BooleanOptionalAction}

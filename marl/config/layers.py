@@ -22,7 +22,7 @@ def flag(name: str) -> str:
 
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    has_budget = upper.get("steps") or upper.get("minutes")  # which replaces the whole budget beneath it
+    has_budget = upper.get("steps") is not None or upper.get("minutes")  # which replaces the whole one beneath it
     return {**lower, **({"steps": None, "minutes": None} if has_budget else {}), **upper}
 
 

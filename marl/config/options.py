@@ -133,6 +133,16 @@ def _opponents(value: Any) -> dict[str, Any]:
     return {team: own if len(own) > 1 else own[0] for team, own in table.items()}
 
 
+def _limits(value: Any) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        texts = value if isinstance(value, list | tuple) else [value]
+        pairs = [_require(isinstance(text, str), text).rsplit("=", 1) for text in texts]
+    table = {_text(key): _number(most) for key, most in pairs}
+    return _require(len(table) == len(pairs), table)
+
+
 def _text(value: Any) -> str:
     return os.fspath(_require(isinstance(value, str | os.PathLike) and str(value), value))
 
@@ -156,6 +166,7 @@ DATA = Kind(TABLE.expects, _data, TABLE.hint)
 WEIGHTS = Kind("a JSON object of indices and weights, such as '{\"2\": 0.5}'", _weights, "Mapping[Any, float]")
 TEAMS = Kind('a JSON object such as \'{"red": ["a", "b"], "blue": ["c"]}\'', _teams, "Mapping[str, Sequence[str]]")
 OPPONENTS = Kind("TEAM=WHO", _opponents, "str | Sequence[str] | Mapping[str, Any]")
+LIMITS = Kind("KEY=MAX, once for each key", _limits, "str | Sequence[str] | Mapping[str, float]")
 STAGES = Kind(
     'a JSON list of stages, such as \'[{"score": 50, "env_kwargs": {"size": 9}}]\'',
     _stages,
@@ -168,6 +179,7 @@ CURVE = Kind(
 )
 CODE = Kind("a function or its name (module:name, file.py:name)", _code, "str | Callable[..., Any]")
 ENV = Kind("an environment's id, or a function that makes one", lambda v: v if callable(v) else _text(v), CODE.hint)
+TEACHER = Kind("a function, or a folder or a name", ENV.read, "str | PathLike[str] | Callable[..., Any]")
 ALGORITHM = Kind("an algorithm's name, or its class", ENV.read, "str | type[algorithms.Algorithm]")
 PROTOCOL = Kind("a protocol's name, or a function that makes one", ENV.read, CODE.hint)
 NEAREST = Kind("nearest:K", lambda value: _require(re.fullmatch(r"nearest:[1-9]\d*", str(value)), value), "str")

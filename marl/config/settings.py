@@ -14,6 +14,7 @@ from marl.config.options import (
     DATA,
     ENV,
     FRACTION,
+    LIMITS,
     NEAREST,
     NONE,
     NOT_NEGATIVE,
@@ -25,6 +26,7 @@ from marl.config.options import (
     SWITCH,
     SWITCH_OR_NONE,
     TABLE,
+    TEACHER,
     TEAMS,
     TEXT,
     WEIGHTS,
@@ -58,7 +60,7 @@ class RunConfig:
     algo: Code = option("mappo", ALGORITHM,
         "ppo, ddpg or sac with local critics; mappo, happo, maddpg or masac with central ones; qmix; or file.py:Class")
     algo_kwargs: Mapping[str, Any] = option({}, DATA, "the settings of your own algorithm, as JSON")
-    steps: int | None = option(50_000, NONE | count(1), "stop after this many environment steps; PPO's default: 200000")
+    steps: int | None = option(50_000, NONE | count(0), "stop after this many environment steps; PPO's default: 200000")
     minutes: float | None = option(None, NONE | POSITIVE, "stop after this many minutes")
     seed: int = option(0, count(0), "one seed gives one result, for a budget in steps")
     out: str | None = option(None, NONE | TEXT, "the run folder; none is runs/<name>-<time>")
@@ -71,6 +73,8 @@ class RunConfig:
     threads: int = option(1, count(1, 1024), "threads for the learner; PPO splits each minibatch among them")
     episode_limit: int | None = option(10_000, NONE | count(1), "truncate an episode after this many steps")
     init_from: str | None = option(None, NONE | TEXT, "start from the weights of RUN, or of RUN:CHECKPOINT")
+    imitate: Code | None = option(None, NONE | TEACHER,
+        "start by imitating file.py:function of (agent, observation), a run, RUN/episodes, or a Minari dataset")
     opponent: Mapping[str, Code | list[Code]] = option({}, OPPONENTS,
         "TEAM=WHO: that team does not learn. WHO is random, a run folder, or file.py:name; repeat it for a pool")
     self_play: bool = option(False, SWITCH, "each team also meets its rivals' earlier weights")
@@ -92,6 +96,8 @@ class WatchConfig:
         "evaluations, with the closing score, take about this share of the run; none lets a short run's take more")
     eval_deterministic: bool | None = option(None, SWITCH_OR_NONE,
         "the policy is scored and used by its best guess, not by its samples; none: the run finds out which is better")
+    best_by: str | None = option(None, NONE | TEXT,
+        "the best checkpoint has the highest episode sum of this key of info; with --best-by=-KEY, the lowest")
     log_every: int | None = option(None, NONE | count(1), "steps between rows of metrics; none is 100 a run")
     wandb: str | None = option(None, NONE | TEXT, "mirror the run to this W&B project, or entity/project")
     checkpoint_seconds: float = option(50.0, NOT_NEGATIVE, "time between checkpoints; 0 saves after every batch")
@@ -107,6 +113,10 @@ class WatchConfig:
     stop_on_plateau: int | None = option(None, NONE | count(1), "stop after this many evaluations with no new best")
     curriculum: list[Mapping[str, Any]] | None = option(None, NONE | STAGES,
         "stages, as JSON: when an evaluation reaches the next one's score, its env_kwargs take effect")
+
+    @property
+    def best_by_key(self) -> str | None:
+        return self.best_by and self.best_by.removeprefix("-")
 
 
 @dataclass(frozen=True)
@@ -222,6 +232,8 @@ class LearnerConfig:
     swarm_critic: bool | None = option(None, SWITCH_OR_NONE,
         "a critic pools an agent's neighbours, so its cost is linear in the agents; none: for more than 24")
     use_state: bool = option(False, SWITCH, "show env.state() to a centralised critic")
+    cost_limit: Mapping[str, float] = option({}, LIMITS,
+        "KEY=MAX: keep an agent's episode sum of that key of info at or under MAX, on average; repeatable")
     reward_floor: float | None = option(None, NONE | number(), "raise lower rewards to this, for learning only")
     observation_bonus: Mapping[str, float] | Code | None = option(None, NONE | WEIGHTS | CODE,
         "then add, for learning only, weighted entries of the agent's next observation, or your function of them")

@@ -20,6 +20,7 @@ from marl.envs.outcomes import require_agents
 from marl.envs.spaces import leaves
 from marl.errors import UsageError
 
+ROUNDING = 1e-4  # of an action's range
 LEAST_TO_PACK = 256  # entries. Fewer are quicker to handle as one block, padding and all
 
 
@@ -77,6 +78,15 @@ class ActionLayout:
         if self.heads:
             values = np.concatenate([values, self.chosen(encoded)], -1)
         return (values.reshape(len(values), -1).take(self._sources, 1) * self.scale + self.shift).astype(np.float32)
+
+    def to_encoded(self, flat: np.ndarray) -> np.ndarray:
+        """The inverse of `to_flat`."""
+        values = np.zeros((*flat.shape[:2], self.continuous + self.heads), np.float32)
+        agents, entries = self.has_entry.nonzero()
+        scaled = (flat - self.shift) / np.where(self.scale, self.scale, 1)
+        values[:, agents, self.source[agents, entries]] = scaled[:, agents, entries]
+        one_hots = self.from_padded(values[..., self.continuous :, None] == np.arange(self.choices)) & self.exists
+        return np.concatenate([values[..., : self.continuous], one_hots.reshape(*flat.shape[:2], -1)], -1)
 
     def at_random(self, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw flat actions, uniformly from what the masks of each copy and agent allow."""
@@ -204,6 +214,26 @@ def to_flat(space: spaces.Space, native: Any) -> np.ndarray:
     if isinstance(space, spaces.Tuple):
         return np.concatenate([to_flat(part, value) for part, value in zip(space, native, strict=True)])
     return np.asarray(native, np.float32).ravel()
+
+
+def checked_action(
+    layout: ActionLayout, seat: int, space: spaces.Space, action: Any, masks: np.ndarray, clips: bool
+) -> np.ndarray:
+    """One agent's action as a flat row. Raises ValueError with the end of a sentence about why it cannot be played."""
+    try:
+        flat = to_flat(space, action)
+    except (ValueError, TypeError, KeyError, IndexError):
+        flat = np.zeros(0)
+    if len(flat) != layout.has_entry[seat].sum() or not np.isfinite(flat).all():
+        raise ValueError(f"is not in {space}")
+    low, high, discrete = (each[seat, : len(flat)] for each in (layout.low, layout.high, layout.is_discrete))
+    within = flat.clip(low, high)
+    is_outside = not clips and (abs(flat - within) > ROUNDING * (high - low)).any()
+    if is_outside or (flat != np.rint(within))[discrete].any():
+        raise ValueError(f"is not in {space}")
+    if not layout.padded(masks)[np.arange(discrete.sum()), (flat - low)[discrete].astype(int)].all():
+        raise ValueError("its mask forbids")
+    return within
 
 
 def mask_in(holder: Any) -> Any:

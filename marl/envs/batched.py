@@ -72,6 +72,7 @@ class TimeStep(Batch):
     terminated: Array  # [copy, agent]
     truncated: Array  # [copy, agent], never together with terminated
     ended: Array = None  # [copy]; unless the environment says, an episode is over when no agent is left
+    costs: Array = None  # [copy, agent, cost], which a collector adds under --cost-limit
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,13 @@ from typing import Any
 
 from marl.config.commands import PlayOptions, ReplayOptions
 from marl.config.layers import build_options
-from marl.envs.spec import EnvSpec
 from marl.errors import UsageError, say
 from marl.evaluation.inspection import Stage
-from marl.runs.actors import load_saved
 from marl.runs.folder import existing
-from marl.runs.opponents import find_opponents, scored_seats
+from marl.runs.opponents import scored_seats
 from marl.training.archive import noted
-from marl.training.configuring import require_exact, saved_config
 from marl.training.hardware import using_threads
-from marl.training.reruns import Rerun, Theatre
+from marl.training.reruns import Rerun, Theatre, theatre_of
 from marl.viz.camera import Filming
 from marl.viz.recordings import require_mp4, write_gif, write_mp4
 
@@ -53,19 +50,6 @@ def kind_and_number(episode: str) -> tuple[str, int]:
     if not (match := re.fullmatch(rf"({EVALUATION})?([0-9]{{1,18}})", episode)):
         raise UsageError(f"An episode is a number, or {EVALUATION}NUMBER for one of an evaluation, not {episode!r}.")
     return "evaluation" if match[1] else "training", int(match[2])
-
-
-def theatre_of(folder: Path, options: ReplayOptions) -> Theatre:
-    config = saved_config(folder)
-    if options.env:
-        if len(options.env) != len(config.env):
-            raise UsageError(f"--env says where the run's own environments are now, and it had {len(config.env)}.")
-        config = dataclasses.replace(config, env=options.env)
-    own = [*config.env_kwargs, *config.eval_env_kwargs]
-    require_exact(folder / "config.toml", [table.keys() - options.env_kwargs.keys() for table in own])
-    config = dataclasses.replace(config, env_kwargs=tuple({**each, **options.env_kwargs} for each in config.env_kwargs))
-    spec = EnvSpec(**load_saved(folder, "latest", parts=())["env"])
-    return Theatre(folder, config, spec, find_opponents(config.opponent, config, folder))
 
 
 def played_anew(theatre: Theatre, checkpoint: str, seed: int) -> Rerun:

@@ -22,6 +22,7 @@ from marl.policy.negotiation.protocols import IMPOSSIBLE
 _NEARLY_UNIFORM = 1.0  # the least concentration at which a Beta starts
 _INSIDE = 1 - 1e-6  # on the very edge, a Beta density has no logarithm and a tanh no inverse
 _FLAT = 5.0  # much further out, a sample could not be recovered from its tanh, and ratios would explode
+_DOUBT = 0.02  # that a pupil keeps
 _GAMMA_TRIES = 5  # each succeeds 19 times in 20, or more
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 # Gauss-Hermite quadrature over a standard Gaussian. It gives a squashed entropy to 0.02, up to a deviation of 1.
@@ -159,6 +160,24 @@ class ActionHead(Stacked):
         if self.layout.heads:
             logs = self._log_chances(commit, masks)
             parts.append(-(logs.exp() * logs).sum((-2, -1)))
+        return sum(parts[1:], parts[0])
+
+    def softened(self, labels: np.ndarray, masks: Tensor) -> Tensor:
+        """A teacher's encoded actions, a little short of certainty and of the bounds, so that exploring can go on."""
+        actions = torch.from_numpy(labels).to(masks.device)
+        chances = None
+        if self.layout.heads:
+            uniform = self._softmax(self._logits(torch.zeros_like(actions), masks))
+            chances = self.layout.one_hots(actions).lerp(uniform, _DOUBT) * masks
+        return self._joined(self._continuous(actions).clamp(_DOUBT - 1, 1 - _DOUBT), chances)
+
+    def imitation_loss(self, commit: Tensor, masks: Tensor, labels: Tensor) -> Tensor:
+        """[copy, agent]: the squared error of the greedy values, and the cross-entropy of the choices."""
+        parts = []
+        if self.layout.continuous:
+            parts.append(self._summed((self._centre(commit) - self._continuous(labels)).square()))
+        if self.layout.heads:
+            parts.append(-(self._log_chances(commit, masks) * self.layout.one_hots(labels)).sum((-2, -1)))
         return sum(parts[1:], parts[0])
 
     def distribution(self, commit: Tensor, masks: Tensor, sampled: bool) -> dict[str, tuple[Tensor, Tensor]]:

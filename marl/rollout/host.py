@@ -7,7 +7,9 @@ import numpy as np
 
 from marl.batches import Array, as_tensors, in_numpy
 from marl.envs.batched import BatchedEnv, TimeStep
+from marl.envs.figures import Figures
 from marl.envs.spec import Observation
+from marl.errors import RunError
 from marl.nn import Actor
 from marl.policy.step import Record
 from marl.rollout.collector import Arena
@@ -72,7 +74,10 @@ class HostArena(Arena):
         exploration: Exploration,
         opponents: Sequence[Opponent] = (),
         logbook: Logbook | None = None,
+        costs: Sequence[str] = (),
     ) -> None:
+        """The `costs` are keys of the infos, which only an arena with a logbook reads."""
+        self._costs = costs
         self._exploration = exploration
         self._logbook = logbook
         self.env = statistics.env
@@ -108,8 +113,9 @@ class HostArena(Arena):
             present = others.present(copies)
         new = self.env.advance(copies, flat)
         self.statistics.count(copies, present, new)
+        figures = {} if self._logbook is None else self.env.figures(copies)
         if self._logbook is not None:
-            self._logbook.step(copies, flat, new, self.env.figures(copies))
+            self._logbook.step(copies, flat, new, figures)
         if others is not None:
             new = others.stepped(copies, new)
         return TimeStep(
@@ -118,7 +124,17 @@ class HostArena(Arena):
             terminated=_scattered(new.terminated, copies, so_far.terminated),
             truncated=_scattered(new.truncated, copies, so_far.truncated),
             ended=_scattered(new.ended, copies, so_far.ended),
+            costs=self._with_costs(so_far, copies, figures) if self._costs else None,
         )
+
+    def _with_costs(self, so_far: TimeStep, copies: np.ndarray, figures: Figures) -> np.ndarray:
+        costs = np.zeros((*so_far.rewards.shape, len(self._costs)), np.float32)
+        for column, name in enumerate(self._costs):
+            if name in figures:
+                costs[copies, :, column] = figures[name].reshape(len(copies), -1)
+                if np.isinf(costs).any():
+                    raise RunError(f"The environment gave an infinity for the cost {name}.")
+        return np.nan_to_num(costs, copy=False) + (0 if so_far.costs is None else so_far.costs)
 
     def finish(self, which: np.ndarray) -> None:
         if not len(copies := which.nonzero()[0]):

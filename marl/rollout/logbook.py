@@ -27,6 +27,10 @@ class Notes(Batch):
     opponents: np.ndarray  # [episode, opponent] bool: who played, of those that are a part of the environment
     infos: np.ndarray  # [episode] of None or of dicts: by name, the `sum`, the `mean` and the `final` value
 
+    def sums_of(self, name: str) -> np.ndarray:
+        """[episode]: an agent's sum of that figure, which is zero where it never came."""
+        return np.array([info[name]["sum"] if info and name in info else 0.0 for info in self.infos])
+
 
 @dataclass
 class Entries(Batch):

@@ -9,7 +9,7 @@ import torch
 
 from marl import references
 from marl.batches import where_rows
-from marl.envs.actions import to_flat
+from marl.envs.actions import checked_action
 from marl.envs.batched import BatchedEnv, TimeStep
 from marl.envs.spec import Observation
 from marl.errors import UsageError, in_one_line
@@ -23,6 +23,7 @@ from marl.tasks.bargaining.tactics import is_a_bargainer
 
 class Opposition(Stateful):
     saved: tuple[str, ...] = ("_seen", "_rng", "_policies")
+    role = "opponent"  # in what the user is told
 
     def __init__(self, env: BatchedEnv, actor: Actor, opponents: Sequence[Opponent], rng: np.random.Generator) -> None:
         self._env = env
@@ -89,7 +90,7 @@ class Opposition(Stateful):
                 continue
             for row, seat in np.argwhere(seen.acts & plays[:, number]).tolist():
                 play = self._instances.get((number, copies[row]), script)
-                action = play(spec.agents[seat], self._env.own_observation(copies[row], seat, self._seen))
+                action = self._ask(play, copies[row], seat)
                 flat = self._checked(action, seat, seen.masks[row, seat])
                 actions[row, seat, : len(flat)] = flat
         return actions
@@ -104,9 +105,9 @@ class Opposition(Stateful):
         try:
             self._instances[number, copy] = instance = script()
         except TypeError as error:
-            raise UsageError(f"An opponent's class must take no arguments: {in_one_line(error)}") from error
+            raise UsageError(f"The {self.role}'s class must take no arguments: {in_one_line(error)}") from error
         if not callable(instance):
-            raise UsageError(f"The opponent {script.__name__} needs a method __call__(self, agent, observation).")
+            raise UsageError(f"The {self.role} {script.__name__} needs a method __call__(self, agent, observation).")
 
     def stepped(self, copies: np.ndarray, step: TimeStep) -> TimeStep:
         self._seen[copies] = step.observation
@@ -119,21 +120,16 @@ class Opposition(Stateful):
     def _without_them(self, seen: Observation) -> Observation:
         return replace(seen, alive=seen.alive & ~self.hidden, waiting=seen.waiting & ~self.hidden)
 
+    def _ask(self, play: Callable[..., Any], copy: int, seat: int) -> Any:
+        return play(self._env.spec.agents[seat], self._env.own_observation(copy, seat, self._seen))
+
     def _checked(self, action: Any, seat: int, masks: np.ndarray) -> np.ndarray:
         spec = self._env.spec
-        layout = self._env.spec.layout
-        said = f"The opponent's function gave {action!r} for {spec.agents[seat]}, which"
         try:
-            flat = to_flat(spec.action_spaces[seat], action)
-        except (ValueError, TypeError, KeyError, IndexError):
-            flat = np.zeros(0)
-        low, high, discrete = (each[seat, : len(flat)] for each in (layout.low, layout.high, layout.is_discrete))
-        fits = len(flat) == layout.has_entry[seat].sum() and np.isfinite(flat).all()
-        if not fits or (flat != np.rint(flat).clip(low, high))[discrete].any():
-            raise UsageError(f"{said} is not in {spec.action_spaces[seat]}.")
-        if not masks[np.arange(discrete.sum()), (flat - low)[discrete].astype(int)].all():
-            raise UsageError(f"{said} its mask forbids.")
-        return flat.clip(low, high)
+            return checked_action(spec.layout, seat, spec.action_spaces[seat], action, masks, clips=True)
+        except ValueError as error:
+            said = f"The {self.role}'s function gave {action!r} for {spec.agents[seat]}"
+            raise UsageError(f"{said}, which {error}.") from None
 
 
 class _Frozen(Stateful):

@@ -149,7 +149,9 @@ class LocalPool:
                     env = make(config.copies)
                     exploration = self._explore(actor if env.device is None else self._actors[-1], rng, places)
                     statistics = EpisodeStatistics(env, actor, filming)
-                    arena = HostArena(statistics, exploration, self._opponents, self._logbook_for(env))
+                    arena = HostArena(
+                        statistics, exploration, self._opponents, self._logbook_for(env), list(config.cost_limit)
+                    )
                 rounds_actions = arena.env.is_coarse
                 self._collectors.append(Collector(arena, exploration, first_copy, bonus, rounds_actions=rounds_actions))
             self._envs = stack.pop_all()

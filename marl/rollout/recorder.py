@@ -69,6 +69,7 @@ class _Rows(Batch):
     truncated: Array
     ended: Array
     next_leaves: tuple[Array, ...]  # only for a bonus
+    costs: Array
 
 
 class Recorder:
@@ -88,7 +89,8 @@ class Recorder:
             self._pack(is_last=False)
         next_leaves = () if self._bonus is None else outcome.observation.leaves
         endings = outcome.terminated, outcome.truncated, outcome.ended
-        self._rows.append(_Rows(self._copies, playing, record, carry.actions, outcome.rewards, *endings, next_leaves))
+        led_to = outcome.rewards, *endings, next_leaves, outcome.costs
+        self._rows.append(_Rows(self._copies, playing, record, carry.actions, *led_to))
         self._afterwards.append((carry, outcome))
 
     def by_copy(self) -> tuple[Trajectory, ActorInput]:
@@ -129,8 +131,12 @@ class Recorder:
             ended=rows.ended,
             needs_bootstrap=needs_bootstrap,
             deal=record.deal,
+            costs=None if rows.costs is None else self._shared(rows.costs, alive),
         )
         self._packed.append((trajectory, next_inputs))
+
+    def _shared(self, costs: Tensor, alive: Tensor) -> Tensor:
+        return torch.stack([self._step.shares(each * alive, alive) for each in costs.unbind(2)], 2)
 
     def _next_inputs(self, rows: _Rows, needs_bootstrap: Tensor) -> ActorInput:
         """What the step would have decided from next, had the episode and the batch gone on."""

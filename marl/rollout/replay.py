@@ -32,6 +32,7 @@ class _Rows(Batch):
     terminated: np.ndarray
     truncated: np.ndarray
     member: Array  # of an ensemble, or None
+    costs: Array  # or None
 
 
 class Replay:
@@ -55,6 +56,7 @@ class Replay:
         expected: int | None = None,
         added_rewards: Sequence[str] = (),
         members: int = 0,
+        costs: int = 0,
     ) -> None:
         """It starts with room for the `expected` steps, and grows to its `size` before it forgets any."""
         self._spec = spec
@@ -63,6 +65,7 @@ class Replay:
         self.n_step = n_step
         self._added = added_rewards  # their names
         self._members = members
+        self._costs = costs
         self._remembered = spec.observation_layout.remembered
         self.has_turns = False  # an agent has waited in some row
         self._longest = size // copies
@@ -116,6 +119,7 @@ class Replay:
             trajectory.terminated,
             trajectory.truncated,
             trajectory.inputs.member,
+            trajectory.costs,
         )
         self._write(self._rows, self._index(copies, places), rows, places >= oldest)
 
@@ -222,6 +226,7 @@ class Replay:
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
             member=np.zeros((*shape, self._members), np.float32) if self._members else None,
+            costs=np.zeros((*shape, self._costs), np.float32) if self._costs else None,
         )
 
     def _placed(self, batch: Rows) -> Rows:
@@ -305,6 +310,7 @@ class Replay:
             next_inputs=next_inputs,
             bootstraps=counted[sample, last] & ~terminated[sample, last],
             truncated=cut_off,
+            costs=None if rows.costs is None else take(rows.costs, steps),
         )
 
     def _oldest(self) -> np.ndarray:

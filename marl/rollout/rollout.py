@@ -40,6 +40,7 @@ class Trajectory(Batch):
     ended: Array  # [row]: the episode is over
     needs_bootstrap: Array  # [row]: the next row cannot stand for what followed, so the next inputs have it
     deal: Deal | None = None
+    costs: Array = None  # [row, agent, cost], under --cost-limit, and shared as the rewards are
 
     def sequences(self, length: int | None = None) -> np.ndarray:
         """[sequence, step]: each copy's rows, cut into runs of `length` or left whole, and filled up with PADDING."""
@@ -170,6 +171,7 @@ class Transitions(Batch):
     bootstraps: Array  # [sample, agent]: the agent has a future there, real or cut off by a time limit
     truncated: Array  # [sample, agent]: cut off
     burn_in: BurnIn | None = None
+    costs: Array = None  # [sample, n_step, agent, cost]
 
     @property
     def alive(self) -> Array:

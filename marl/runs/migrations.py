@@ -24,6 +24,7 @@ _ADDED_SETTINGS |= {"optimism": 0.0, "mechanism": "none", "most_rounds": "none",
 _ADDED_SETTINGS |= {"deals": False, "payments": 0.0, "ensemble": 1}
 _ADDED_SETTINGS |= {"eval_share": "none", "most_rollout_steps": "none", "most_kl": "none", "collect_ahead": False}
 _ADDED_SETTINGS |= {"most_discount": "none", "most_entropy": "none", "record_megabytes": 2000.0}
+_ADDED_SETTINGS |= {"cost_limit": {}, "best_by": "none", "imitate": "none"}
 
 
 UNKNOWN_REWARD = 1e20  # stands for one of any size, since a checkpoint holds no infinity

@@ -13,6 +13,7 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
         low, high = report["interval"]
         mean += f" (95% interval {low:.4g} to {high:.4g}; deviation {report['std_return']:.4g})"
     rows = {
+        **({"limits": limits_in_words(report)} if "limits" in report else {}),
         "environment": f"{report['env']}, {report['episodes']} {'episode' if report['episodes'] == 1 else 'episodes'}",
         **{f"team {team}": _with_interval(report, team) for team in report.get("returns_by_team", {})},
         "mean return": mean,
@@ -33,6 +34,34 @@ def in_words(report: Mapping[str, Any]) -> dict[str, str]:
         rows[f"info {name}"] = f"mean {values['mean']:.4g}, final {values['final']:.4g}"
         rows[f"info {name}"] += f", sum {values['sum']:.4g}" if "sum" in values else ""
     return rows
+
+
+def broken_limits(report: Mapping[str, Any]) -> list[str]:
+    return [name for name, own in report.get("limits", {}).items() if not own["is_kept"]]
+
+
+def limits_in_words(report: Mapping[str, Any]) -> str:
+    costs = (
+        f"{name} is {own['cost']:.4g}, {'within' if own['is_kept'] else 'over'} its limit of {own['limit']:g}"
+        for name, own in report["limits"].items()
+    )
+    return f"{'NOT KEPT' if broken_limits(report) else 'kept'}: {'; '.join(costs)}"
+
+
+def verdict_on_limits(result: Mapping[str, Any]) -> str:
+    """Of a closing score, in the first environment that breaks any."""
+    report = max(result["reports"], key=lambda report: bool(broken_limits(report)))
+    words = f"Limits {limits_in_words(report)}."
+    if result["keeps_limits"] or result["any_checkpoint_kept_them"]:
+        return words
+    return f"{words} No checkpoint kept every limit, and this one came nearest."
+
+
+def teacher_in_words(teacher: Mapping[str, Any]) -> str:
+    asked = f"; its lessons took {teacher['steps']:,} further steps" * bool(teacher["steps"])
+    if teacher["mean_return"] is None:
+        return f"it finished no episode{asked}"
+    return f"{teacher['mean_return']:.4g} per agent, over {teacher['episodes']:,} episodes{asked}"
 
 
 def deals_in_words(report: Mapping[str, Any]) -> dict[str, str]:

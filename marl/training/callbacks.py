@@ -225,7 +225,8 @@ class StopAtScore(Callback):
         self._score = score
 
     def on_evaluation(self, training: Training, evaluation: Evaluation) -> None:
-        if evaluation.score >= self._score and training.env_changes == evaluation.env_changes:
+        is_reached = evaluation.score >= self._score and not evaluation.excess()
+        if is_reached and training.env_changes == evaluation.env_changes:
             training.stop(f"an evaluation reached {self._score:g}")
 
 
@@ -256,9 +257,11 @@ class StopOnPlateau(Callback):
                 gained = not self._weights or training.evaluator.has_any_team_gained(weights, self._weights, evaluation)
             self._weights = weights if gained else self._weights
             return gained
-        net_return = float(evaluation.net_returns().mean())
-        gained = self._best is None or net_return > self._best
-        self._best = net_return if gained else self._best
+        if evaluation.excess():  # until a first evaluation keeps the limits, there is no best to beat
+            return self._best is None
+        merit = float(evaluation.merits().mean())
+        gained = self._best is None or merit > self._best
+        self._best = merit if gained else self._best
         return gained
 
 

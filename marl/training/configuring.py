@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from marl import references
-from marl.algorithms import DDPG, HAPPO, PPO, Algorithm
+from marl.algorithms import DDPG, HAPPO, PPO, QMIX, Algorithm
 from marl.batches import PLAIN
 from marl.config import automatic
 from marl.config.files import inexact_in, version_of
@@ -189,6 +189,13 @@ def _check_together(config: Config, kind: type[Algorithm]) -> None:
             raise UsageError(f"Give {flag(name)}-kwargs once, or once for each of the {len(envs)} environments.")
     if config.steps is None and config.minutes is None:
         raise UsageError("Give the run a budget: --steps or --minutes.")
+    if config.steps == 0 and config.imitate is None:
+        raise UsageError("steps (--steps) must be a whole number of at least 1, or else 0 with --imitate.")
+    if config.imitate is not None and (config.deals or config.backend == "machin" or issubclass(kind, QMIX)):
+        raise UsageError(
+            "--imitate cannot be used with --deals, whose terms no teacher gives; with qmix, whose outputs are values; "
+            "or with --backend machin."
+        )
     if config.use_state and not kind.centralised:
         raise UsageError("--use-state needs a centralised critic: --algo mappo, happo, maddpg, masac or qmix.")
     if config.memory == "attention" and not config.history:

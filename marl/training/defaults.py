@@ -27,6 +27,8 @@ from marl.runs.opponents import Opponent
 from marl.training.configuring import algorithm_of, can_collect_ahead
 from marl.training.environments import common_spec, pays_often
 from marl.training.fingerprints import fingerprint_of
+from marl.training.imitation.course import is_recorded
+from marl.training.limits import require_figures
 from marl.training.stakes import require_a_moving_mean, rival_teams
 
 WORTH_A_WORKER = 2e-4  # seconds for a step of an environment that is given as an object
@@ -42,12 +44,19 @@ def settled(config: Config, opponents: Sequence[Opponent], surveys: bool = True)
         for name in ("stop_at_score", "curriculum"):
             if getattr(config, name) is not None:
                 require_a_moving_mean(spec, config, flag(name))
+        require_figures(spec, config)
+    if config.cost_limit:
+        samples_choices = algorithm_of(config).stochastic and spec.layout.heads > 0
+        config = with_choice(config, automatic.for_limits(samples_choices))
     return _for_learning(spec, config, habits, surveys), spec
 
 
 def adapted_to_spaces(config: Config, opponents: Sequence[Opponent]) -> tuple[Config, EnvSpec]:
     start = None if config.init_from is None else load_start(config.init_from)
     config = _like_its_start(config, start)
+    if config.imitate is not None:
+        has_no_memory = config.memory != "attention"
+        config = with_choice(config, automatic.for_a_pupil(is_recorded(config.imitate) and has_no_memory))
     try:
         spec = common_spec(config, opponents, reads_claims=start is None or start["env"]["has_claims"])
     except UsageError as error:

@@ -64,10 +64,6 @@ class Played(Batch):
     details: Details
     entries: Entries
 
-    def info_sums(self, name: str) -> np.ndarray:
-        """[episode]: an agent's sum of that figure, which is zero where it never came."""
-        return np.array([info[name]["sum"] if info and name in info else 0.0 for info in self.entries.notes.infos])
-
     def earnings_of(self, seats: Sequence[int] | np.ndarray, talk_cost: float = 0.0) -> np.ndarray:
         """[episode]: the mean return of those agents, with their payments, and less the cost of their own talk."""
         earnings = self.episodes.returns + self.details.payments - talk_cost * self.details.offers
@@ -164,7 +160,7 @@ def _info_of(played: Played) -> dict[str, dict[str, float]]:
     for name in sorted({name for info in infos for name in info}):
         given = [info[name] for info in infos if name in info]
         table[name] = {part: float(np.mean([each[part] for each in given])) for part in ("mean", "final")}
-        table[name]["sum"] = float(played.info_sums(name).mean())
+        table[name]["sum"] = float(played.entries.notes.sums_of(name).mean())
     return table
 
 

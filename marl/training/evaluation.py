@@ -14,7 +14,7 @@ from marl.envs.spec import EnvSpec
 from marl.policy.actor import Actor
 from marl.policy.transplant import transplant
 from marl.runs.opponents import Opponent, scored_seats
-from marl.runs.statistics import Comparison, compare_paired
+from marl.runs.statistics import Comparison, compare_paired, mean_interval
 from marl.runs.wording import score_of
 from marl.seeds import Purpose, derive_seed
 from marl.state import Stateful
@@ -36,6 +36,9 @@ CLOSING_STEPS = 10_000
 # The parts of --eval-share. An evaluation may be played both ways, and a closer look takes the rest.
 ON_THE_WAY = 1 / 4
 AT_THE_END = 1 / 3
+UNDER_LIMITS = 400  # episodes of an evaluation, if they fit, since a cost may be rare
+PROBED = 50  # episodes at most, in that share of the steps
+PROBING_SHARE = 0.2
 TALK_BYTES = 2**20  # of the negotiation in each batch of an evaluation's episodes
 COMPARING_EVERY = 3  # evaluations, of which the first also tries the other way of playing
 
@@ -49,7 +52,7 @@ class Evaluation:
     env_changes: Mapping[str, Any]  # those of the training environments when it was played
     deterministic: bool
     scored: list[int]  # the seats that no opponent plays
-    talk_cost: float
+    config: Config
 
     @property
     def mean_return(self) -> float:
@@ -74,10 +77,34 @@ class Evaluation:
         That cost counts, or the best checkpoint would be one from before the team learned to keep quiet.
         """
         net_returns = [
-            each.earnings_of(self.scored if seats is None else seats, self.talk_cost)
+            each.earnings_of(self.scored if seats is None else seats, self.config.talk_cost)
             for each in (self.played if env is None else [self.played[env]])
         ]
-        return np.mean([each[: min(map(len, net_returns))] for each in net_returns], 0)
+        return _mean_by_episode(net_returns)
+
+    def merits(self, env: int | None = None) -> np.ndarray:
+        """[episode]: what the best checkpoint has the most of."""
+        if (key := self.config.best_by_key) is None:
+            return self.net_returns(env=env)
+        sums = [each.entries.notes.sums_of(key) for each in (self.played if env is None else [self.played[env]])]
+        return _mean_by_episode(sums) * (1 if key == self.config.best_by else -1)
+
+    def excess(self, env: int | None = None) -> float:
+        """How far its costs are over their limits, as shares of those, or zero if all are kept.
+
+        A cost counts with its standard error. Otherwise the checkpoint that had been luckiest would be chosen.
+        """
+        total = 0.0
+        for played in self.played if env is None else [self.played[env]]:
+            for name, limit in self.config.cost_limit.items():
+                costs = played.entries.notes.sums_of(name)
+                cost = costs.mean() + costs.std() / math.sqrt(max(len(costs) - 1, 1))
+                total += max(cost - limit, 0) / (abs(limit) or 1)
+        return float(total)
+
+
+def _mean_by_episode(by_env: list[np.ndarray]) -> np.ndarray:
+    return np.mean([each[: min(map(len, by_env))] for each in by_env], 0)
 
 
 def default_episodes(environments: list[Environment]) -> int:
@@ -95,9 +122,19 @@ def evaluation_of(
         if plan.is_thorough:
             figures |= _further_figures(played[-1], actor, environment, plan)
         score = {"score": figures["mean_return"] + _mean_payment(played[-1], actor, plan)} if plan.opponents else {}
-        reports.append({"env": label, "deterministic": plan.deterministic, **figures, **score})
+        limits = {"limits": _limits_in(played[-1], plan.config)} if plan.config.cost_limit else {}
+        reports.append({**limits, "env": label, "deterministic": plan.deterministic, **figures, **score})
     scored = scored_seats(actors[0], plan.opponents)
-    return Evaluation(reports, played, dict(env_changes), plan.deterministic, scored, plan.config.talk_cost)
+    return Evaluation(reports, played, dict(env_changes), plan.deterministic, scored, plan.config)
+
+
+def _limits_in(played: Played, config: Config) -> dict[str, dict[str, Any]]:
+    limits = {}
+    for name, limit in config.cost_limit.items():
+        costs = played.entries.notes.sums_of(name)
+        cost = float(costs.mean())
+        limits[name] = {"limit": limit, "cost": cost, "interval": mean_interval(costs), "is_kept": cost <= limit}
+    return limits
 
 
 def _mean_payment(played: Played, actor: Actor, plan: EvaluationPlan) -> float:
@@ -137,7 +174,8 @@ class Evaluator(Stateful):
             self._usual = replace(self._usual, talk_bytes=TALK_BYTES)
 
         environments = selection_environments(config)
-        self.episodes = config.eval_episodes or default_episodes(environments)
+        self._fewest = UNDER_LIMITS if config.cost_limit else 0
+        self.episodes = config.eval_episodes or max(default_episodes(environments), self._fewest)
         if all(str(source) in STOCK for source, _ in environments) and not config.eval_episodes:
             affordable = round(SIMULATED_PER_MINUTE * (config.minutes or SIMULATED))
             self.episodes = min(max(affordable, self.episodes), SIMULATED)
@@ -146,6 +184,10 @@ class Evaluator(Stateful):
     def has_rivals(self) -> bool:
         """Several teams learn, so one's return says as much about the others as about itself."""
         return len(self._teams) > 1
+
+    @property
+    def has_played(self) -> bool:
+        return self._count > 0
 
     def can_afford(self, steps: int, training_episodes: int) -> bool:
         """Whether an evaluation now would be a small share of the training since the last."""
@@ -180,6 +222,16 @@ class Evaluator(Stateful):
         self._count += 1
         self._last_step = steps
         return evaluation
+
+    def probe(
+        self, weights: dict[str, np.ndarray], changes: Mapping[str, Any], steps: int, since: int, training_episodes: int
+    ) -> Evaluation:
+        """New episodes, in a share of the steps that training has taken `since` the last probe."""
+        self.actor.load_weights(weights)
+        length = self._length or (steps / training_episodes if training_episodes else math.inf)
+        allowance = Allowance(PROBING_SHARE * (steps - since), length)
+        plan = replace(self._plan(PROBED, allowance), seed=derive_seed(self._config.seed, Purpose.PROBING, steps))
+        return self._played(replace(plan, talk_bytes=None), changes)
 
     def play_again(self, weights: dict[str, np.ndarray], deterministic: bool, like: Evaluation) -> Evaluation:
         """Other weights, on the episodes of that evaluation."""
@@ -267,7 +319,7 @@ class Evaluator(Stateful):
         config = self._config
         fewest = default_episodes(evaluation_environments(config))
         allowance = UNLIMITED if config.eval_episodes else Allowance(self._closing_steps(steps), self._length or 1, 2)
-        plan = self._plan(config.eval_episodes or max(CLOSING, fewest), allowance)
+        plan = self._plan(config.eval_episodes or max(CLOSING, fewest, self._fewest), allowance)
         return replace(plan, seed=derive_seed(config.seed, Purpose.FINAL_SCORE))
 
     def _plan(self, episodes: int, allowance: Allowance = UNLIMITED) -> EvaluationPlan:

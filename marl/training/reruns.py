@@ -3,13 +3,14 @@
 import bisect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from marl import references
+from marl.config.commands import ReplayOptions
 from marl.config.settings import Config, Environment
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep
 from marl.envs.headless import advice_on
@@ -18,10 +19,12 @@ from marl.envs.spec import EnvSpec, Observation
 from marl.errors import RunError, UsageError, in_one_line
 from marl.policy.groups import teams_of
 from marl.rollout.logbook import check_after, check_of
+from marl.runs.actors import load_saved
 from marl.runs.logs import MALFORMED, episode_row
-from marl.runs.opponents import Opponent
+from marl.runs.opponents import Opponent, find_opponents
 from marl.runs.tapes import Shelf, Tapes
 from marl.seeds import seeded_globals
+from marl.training.configuring import require_exact, saved_config
 from marl.training.environments import evaluation_environments, selection_environments
 from marl.viz.camera import NOT_KEPT, Caption
 from marl.viz.recordings import Clip
@@ -203,3 +206,16 @@ class Rerun:
     def _require(self, is_as_recorded: Any, step: int, how: str) -> None:
         if not is_as_recorded:
             raise Parted(step, how, is_batched(self.environment[0]))
+
+
+def theatre_of(folder: Path, options: ReplayOptions) -> Theatre:
+    config = saved_config(folder)
+    if options.env:
+        if len(options.env) != len(config.env):
+            raise UsageError(f"--env says where the run's own environments are now, and it had {len(config.env)}.")
+        config = replace(config, env=options.env)
+    own = [*config.env_kwargs, *config.eval_env_kwargs]
+    require_exact(folder / "config.toml", [table.keys() - options.env_kwargs.keys() for table in own])
+    config = replace(config, env_kwargs=tuple({**each, **options.env_kwargs} for each in config.env_kwargs))
+    spec = EnvSpec(**load_saved(folder, "latest", parts=())["env"])
+    return Theatre(folder, config, spec, find_opponents(config.opponent, config, folder))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from marl.algorithms.anchor import Anchor
 from marl.config.files import exactly, fingerprint_in, inexact_in, opening_comments, to_toml, toml_of
 from marl.config.layers import RESUME_SETTINGS, flag, spelled
 from marl.config.settings import ARGUMENTS, Config, PolicyConfig, each_opponent
@@ -190,13 +191,14 @@ def _take_all(training: Training, saved: Mapping[str, Any], run: str) -> None:
             raise team.refusal(_gist(error)) from error
         raise UsageError(f"The policy in {run} has another shape.{differing}") from error
     training.actor.preprocessor.reward_scale.hold_if_unmeasured()
+    training.algorithm.start_from_the_actor()
     for name, network in training.algorithm.networks.items():
+        if isinstance(network, ActorNetwork | Anchor):
+            continue
         theirs = state.get("learner", {}).get(name, {})  # a snapshot has only a policy
         theirs = team.weights_for_these_agents(theirs) if isinstance(network, Normaliser) else theirs
         shapes = [{key: part.shape for key, part in each.items()} for each in (network.state_dict(), theirs)]
-        if isinstance(network, ActorNetwork):  # a target
-            network.load_state_dict(training.actor.network.state_dict())
-        elif shapes[0] == shapes[1]:
+        if shapes[0] == shapes[1]:
             network.load_state_dict(theirs)
         else:
             training.console.notice(f"The critic in {run} is of another kind or size, so only its policy is taken.")
@@ -236,9 +238,7 @@ def _take_teams(training: Training, saved: Mapping[str, Any], run: str) -> None:
     if not taken:
         raise UsageError(f"None of this run's teams is in {run}, with the same names and spaces.")
     actor.preprocessor.reward_scale.hold_if_unmeasured()
-    for network in training.algorithm.networks.values():
-        if isinstance(network, ActorNetwork):  # a target
-            network.load_state_dict(actor.network.state_dict())
+    training.algorithm.start_from_the_actor()
 
 
 def _differences(training: Training, saved: Mapping[str, Any]) -> str:

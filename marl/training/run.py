@@ -29,6 +29,7 @@ from marl.runs import folder as run_folder
 from marl.runs.actors import load_saved, weights_of
 from marl.runs.logs import Logs
 from marl.runs.opponents import Opponent, find_opponents, keep_opponents
+from marl.runs.wording import broken_limits, verdict_on_limits
 from marl.seeds import Purpose, derive_seed
 from marl.training import restoring, summary
 from marl.training.archive import Archive
@@ -52,6 +53,8 @@ from marl.training.environments import (
 )
 from marl.training.gifs import Gifs, can_film_training, film_again, film_extremes
 from marl.training.hardware import choose_device, collects_there, using_threads
+from marl.training.imitation.course import Imitation
+from marl.training.limits import Limits
 from marl.training.notices import notices
 from marl.training.opponent_pool import OpponentPool
 from marl.training.saving import Saving
@@ -69,6 +72,7 @@ class Run:
     steps: int
     mean_return: float  # of the default checkpoint, on seeds that did not choose it, per agent that learned
     returns_by_team: Mapping[str, float]  # likewise, for each team. Between rivals, their mean may say nothing
+    keeps_limits: bool = True  # in those episodes, every --cost-limit
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -192,7 +196,8 @@ def _pool(spec: EnvSpec, config: Config, opponents: Sequence[Opponent], device: 
         return RayPool(spec, config, explore, config.cluster, opponents)
     if config.workers:
         return ProcessPool(spec, config, explore, opponents)
-    there = collects_there(config, device) and not spec.has_claims and all(opponent.is_heard for opponent in opponents)
+    there = collects_there(config, device) and all(opponent.is_heard for opponent in opponents)
+    there = there and not (spec.has_claims or config.cost_limit)
     return LocalPool(spec, config, explore, opponents, device=device if there else None)
 
 
@@ -205,6 +210,10 @@ def _asked_for(training: Training) -> Iterator[Callback]:
     config = training.config
     if config.is_free("teams") and config.teams == "one" and len(training.actor.spec.agents) > 1:
         yield Teammates()
+    if config.imitate is not None:
+        yield Imitation()
+    if config.cost_limit:
+        yield Limits(config)
     if config.curriculum:
         yield Curriculum(config.curriculum)
     if config.stop_at_score is not None:
@@ -227,13 +236,16 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
         console.line("")
     for notice in notices(training.config, training.actor.spec):
         console.notice(notice)
+    training.budget.start(seconds_spent)
+    imitation = next((each for each in training.callbacks if isinstance(each, Imitation)), None)
+    if imitation is not None and not imitation.teacher:
+        imitation.teach(training)
     try:
         with training.interrupts, contextlib.closing(_logs(training)) as logs:
             archive = Archive(logs)
             training.callbacks = [*training.callbacks, Gifs(), archive, Recording(logs), Saving(archive), Reporting()]
-            training.budget.start(seconds_spent)
             training.run()
-            return _conclude(training, archive)
+            return _conclude(training, archive, {} if imitation is None else imitation.teacher)
     except (RunError, OSError) as error:
         if isinstance(error, OSError) and not is_full_disk(error):
             raise
@@ -245,12 +257,12 @@ def _carry_out(training: Training, seconds_spent: float) -> Run:
         raise
 
 
-def _conclude(training: Training, archive: Archive) -> Run:
+def _conclude(training: Training, archive: Archive, teacher: Mapping[str, Any]) -> Run:
     """The evaluation that chose the best checkpoint flatters it, so score it again on other seeds."""
     folder = training.path
     config = training.config
     seconds_spent = training.budget.seconds
-    if not training.algorithm.has_learned:
+    if not (training.algorithm.has_learned or teacher):
         training.console.notice(f"{training.algorithm.why_not_learned()}, so nothing was learned.")
     best = load_saved(folder, None)
     name = "latest" if training.evaluator.has_rivals else "best"
@@ -258,13 +270,16 @@ def _conclude(training: Training, archive: Archive) -> Run:
         weights_of(best), best["deterministic"], best["env_changes"], training.steps
     )
     archive.on_evaluation(training, evaluation, is_closing=True)
+    keeps_limits = not any(map(broken_limits, evaluation.reports))
     result = {
+        **({"keeps_limits": keeps_limits, "any_checkpoint_kept_them": not best["excess"]} if config.cost_limit else {}),
         "format_version": FORMAT_VERSION,
         "checkpoint": name,
         "step": best["step"],
         "deterministic": evaluation.deterministic,
         "mean_return": evaluation.mean_return,
         **({"score": evaluation.score} if config.opponent else {}),
+        **({"teacher": teacher} if teacher else {}),
         "reports": evaluation.reports,
     }
     run_folder.write_text(folder / "result.json", json.dumps(result, indent=1))
@@ -275,5 +290,7 @@ def _conclude(training: Training, archive: Archive) -> Run:
     if gifs:  # so the environment can draw
         film_extremes(training)
     write_report([folder], folder / "report.html")
+    if not keeps_limits and config.quiet:
+        training.console.notice(verdict_on_limits(result))
     training.console.table(summary.closing(training, seconds_spent, result, gifs))
-    return Run(folder, training.steps, evaluation.mean_return, evaluation.returns_by_team)
+    return Run(folder, training.steps, evaluation.mean_return, evaluation.returns_by_team, keeps_limits)

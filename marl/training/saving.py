@@ -69,21 +69,29 @@ def _save_if_best(training: Training, name: str, evaluation: Evaluation, env: in
     """The later policy has learned more, so it wins unless it is clearly worse on the same episodes.
 
     It is held against the peak so far. Against the last winner, a slow decline would pass one small step at a time.
+    But first of all, one that keeps the limits beats one that does not, and of two that do not, the nearer wins.
     """
-    net_returns = evaluation.net_returns(env=env)
+    merits = evaluation.merits(env)
+    excess = evaluation.excess(env)
     # One team's return says nothing of a checkpoint if its rivals have changed too.
-    peak = None if training.evaluator.has_rivals else _peak(training, name, evaluation, env)
-    if peak is not None and compare_paired(net_returns, peak) is Comparison.LOWER:
+    best = None if training.evaluator.has_rivals else _best_so_far(training, name, evaluation, env)
+    peak, least_excess = best or (merits, excess)
+    if excess > least_excess or (excess == least_excess and compare_paired(merits, peak) is Comparison.LOWER):
         return
-    if peak is None or net_returns[: len(peak)].mean() >= peak[: len(net_returns)].mean():
-        peak = net_returns
+    if excess < least_excess or merits[: len(peak)].mean() >= peak[: len(merits)].mean():
+        peak = merits
     score = evaluation.mean_return if env is None else evaluation.reports[env]["mean_return"]
     state = {"policy": training.actor.state_dict(), "learner": training.algorithm.state_dict(), "peak": peak}
-    _save(training, name, state, eval_return=score, env_changes=evaluation.env_changes)
+    _save(training, name, state, eval_return=score, env_changes=evaluation.env_changes, excess=excess)
 
 
-def _peak(training: Training, name: str, evaluation: Evaluation, env: int | None) -> np.ndarray | None:
-    """[episode], from the file itself: after a crash it may be newer than the checkpoint that the run resumed from."""
+def _best_so_far(
+    training: Training, name: str, evaluation: Evaluation, env: int | None
+) -> tuple[np.ndarray, float] | None:
+    """The peak's merits [episode], and the best checkpoint's excess.
+
+    They come from the file itself: after a crash it may be newer than the checkpoint that the run resumed from.
+    """
     try:
         saved = tensorfile.read(checkpoints.path_of(training.path, name), parts=["peak"])
     except tensorfile.Damaged:  # or missing
@@ -91,10 +99,10 @@ def _peak(training: Training, name: str, evaluation: Evaluation, env: int | None
     if not (training.config.eval_env or saved["env_changes"] == evaluation.env_changes):
         return None
     if "peak" in saved["state"]:
-        return saved["state"]["peak"]
+        return saved["state"]["peak"], saved.get("excess", 0.0)
     saved = load_saved(training.path, name)  # an earlier format kept only the mean
     with training.clock.timing("evaluate"):
-        return training.evaluator.play_again(weights_of(saved), saved["deterministic"], evaluation).net_returns(env=env)
+        return training.evaluator.play_again(weights_of(saved), saved["deterministic"], evaluation).merits(env), 0.0
 
 
 def _save(training: Training, name: str, state: dict[str, Any], **more: Any) -> None:

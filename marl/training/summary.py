@@ -7,7 +7,7 @@ from typing import Any
 from marl import references
 from marl.config import automatic
 from marl.config.settings import RUN_FIELDS, Config, each_opponent
-from marl.runs.wording import deals_in_words, in_words, score_of
+from marl.runs.wording import deals_in_words, in_words, score_of, teacher_in_words, verdict_on_limits
 from marl.training.console import in_columns
 from marl.training.environments import evaluation_environments, labels, selection_environments
 from marl.training.trainer import Training
@@ -21,7 +21,7 @@ def opening(training: Training) -> dict[str, str]:
     teams = actor.groups.teams
     pictures = actor.spec.observation_layout.pictures
     limits = [
-        f"{config.steps:,} steps" if config.steps else "",
+        f"{config.steps:,} steps" if config.steps is not None else "",
         f"{config.minutes:.4g} minutes" if config.minutes else "",
     ]
     where = f"in each of {config.workers} workers" if config.workers else "in this process"
@@ -86,7 +86,8 @@ def closing(training: Training, seconds_spent: float, result: Mapping[str, Any],
     folder = training.path
     score = score_of(result)
     reports = result["reports"]
-    rows = {"trained": f"{training.steps:,} steps and {training.episodes:,} episodes in {minutes}:{seconds:02d}"}
+    rows = {"limits": verdict_on_limits(result).removeprefix("Limits ")} if "keeps_limits" in result else {}
+    rows["trained"] = f"{training.steps:,} steps and {training.episodes:,} episodes in {minutes}:{seconds:02d}"
     if training.stopped_because:
         rows["stopped"] = training.stopped_because
     if len(reports) == 1:
@@ -97,6 +98,8 @@ def closing(training: Training, seconds_spent: float, result: Mapping[str, Any],
         rows["scores"] = f"each team's is {whose}"
     else:
         rows["score"] = f"{score:.4g} per {'learning ' * ('score' in result)}agent: {whose}"
+    if "teacher" in result:
+        rows["teacher"] = teacher_in_words(result["teacher"])
     rows["plays"] = "greedily" if result["deterministic"] else "by sampling, here and wherever it is loaded"
     if len(reports) == 1 and "distance" in reports[0]:
         if reports[0]["interval"]:

@@ -112,10 +112,12 @@ class Training:
         evaluations = Interval(self.budget, self.config.eval_every, EVALUATIONS_PER_RUN)
         self._joinings = Interval(self.budget, None, JOININGS)
         # After Ctrl-C in the last evaluation, that evaluation is all that is left to do.
-        collect = not (self.steps and (self.progress >= 1 or self.stopped_because))
+        collect = self.config.steps != 0 and not (self.steps and (self.progress >= 1 or self.stopped_because))
         with self.interrupts.held():
             self._tell("on_start")
         try:
+            if collect and self.config.imitate is not None and not self.evaluator.has_played:
+                self._evaluate(is_last=False)  # so the best checkpoint is never worse than the pupil as it was taught
             while not self.is_over:
                 # Only between batches can everything be saved, so it is worth waiting for.
                 with self.interrupts.put_off(self._savable):

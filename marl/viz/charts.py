@@ -164,6 +164,23 @@ def dots(name: str, title: str, unit: str, rows: Mapping[int, tuple[str, np.ndar
     return Chart(name, title, draw, (LARGE[0], 0.55 + pitch * len(rows)))
 
 
+def trade_off(cost: str, groups: Mapping[int, tuple[str, float, Sequence[tuple[float, float]]]]) -> Chart:
+    """For each group, by its colour: its limit as a dashed line, and each run's cost and return as a dot."""
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        medians = sorted(tuple(np.median(points, 0)) for _, _, points in groups.values())
+        axes.plot(*np.transpose(medians), color=GREY, linewidth=0.8)
+        for index, (_, limit, points) in groups.items():
+            axes.axvline(limit, color=colour(index), linewidth=0.8, linestyle="--")
+            axes.plot(*np.transpose(points), "o", color=colour(index), markersize=4)
+        axes.set(xlabel=wrapped(f"an agent's {cost} in an episode", 60), ylabel="return per agent")
+        axes.grid(axis="y")
+
+    legend = {index: label for index, (label, _, _) in groups.items()}
+    return Chart(f"trade-off {cost}", f"What a limit on {cost} costs; dashes mark the limits", draw, LARGE, legend)
+
+
 def shares(name: str, title: str, parts: Mapping[str, float]) -> Chart:
     """Chart `parts` as one bar, split in proportion."""
 

@@ -10,10 +10,10 @@ from PIL import Image
 import marl
 from marl.cli import main
 from marl.config.commands import ReplayOptions
-from marl.evaluation.replaying import played_anew, theatre_of
+from marl.evaluation.replaying import played_anew
 from marl.rollout.logbook import check_of
 from marl.runs.tapes import Shelf, Tapes
-from marl.training.reruns import Parted
+from marl.training.reruns import Parted, theatre_of
 from marl.viz.recordings import list_gifs
 from tests.helpers import BRIEF, ROOT, long, rows
 

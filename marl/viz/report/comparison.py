@@ -12,13 +12,14 @@ import numpy as np
 
 from marl.runs.statistics import TOO_FEW, Estimate, gain_of, median_of, verdict
 from marl.runs.wording import score_of
-from marl.viz.charts import LARGE, Chart, Series, curves, dots
+from marl.viz.charts import LARGE, Chart, Series, curves, dots, trade_off
 from marl.viz.report.markup import Grid, Page, Shown, Table, address, key, tag
 from marl.viz.report.record import Record, as_text
 
 RETURN = "return"
 _NO_BEARING = {"seed", "quiet", "log_every", "checkpoint_seconds", "keep_checkpoints", "worker_timeout", "device"}
 _NO_BEARING |= {"threads", "cluster", "wandb", "gifs", "gif_every", "eval_gifs", "gif_strip", "save_observations"}
+_NO_BEARING |= {"record_megabytes"}
 _HEADINGS = ["measure", "group", "seeds", "median", "interval", "gain over the first", "interval", "verdict"]
 
 # The charts stop at these. The table has every measure and group.
@@ -136,6 +137,7 @@ def measures(record: Record) -> dict[str, float]:
 def _measures_in(report: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     yield RETURN, score_of(report)
     yield from ((f"return of {team}", own) for team, own in report.get("returns_by_team", {}).items())
+    yield from ((f"cost {name}", own["cost"]) for name, own in report.get("limits", {}).items())
     if "distance" in report:
         yield from (("distance, m", report["distance"]), ("fall rate", report["fall_rate"]))
     for name, values in report["info"].items():
@@ -182,7 +184,7 @@ def comparison_page(records: list[Record], folder: Path) -> Page:
     table = table_of(ranked)
     keys = [key(index, label) for index, label in enumerate(groups)]
     keyed = [[row[0], group, *row[2:]] for row, group in zip(table.rows, itertools.cycle(keys))]
-    sections = {"Each seed": _dots(ranked), "Learning": _curves(groups)}
+    sections = {"Return against cost": _trade_offs(groups), "Each seed": _dots(ranked), "Learning": _curves(groups)}
     return Page(
         f"{len(records)} runs compared",
         [
@@ -205,6 +207,17 @@ def _dots(ranked: list[Standing]) -> list[Chart]:
             unit = "return per agent" if measure == RETURN else measure
             charts.append(dots(f"seeds_{measure}", unit[0].upper() + unit[1:], unit, rows))
     return charts[:MOST_CHARTS]
+
+
+def _trade_offs(groups: dict[str, list[Record]]) -> list[Chart]:
+    """For each cost that has a limit, from the closing scores in the runs' first environments."""
+    by_cost: dict[str, dict[int, tuple[str, float, list]]] = defaultdict(dict)
+    for index, (label, members) in enumerate(itertools.islice(groups.items(), MOST_GROUPS)):
+        for report in (record.reports[0] for record in members if record.result):
+            for name, own in report.get("limits", {}).items():
+                _, _, points = by_cost[name].setdefault(index, (label, own["limit"], []))
+                points.append((own["cost"], score_of(report)))
+    return [trade_off(name, rows) for name, rows in by_cost.items()]
 
 
 def _curves(groups: dict[str, list[Record]]) -> list[Chart]:

@@ -78,6 +78,10 @@ class Record:
             return score_of(self.result)
         return scores_of(self.reports)[-1] if self.reports else None
 
+    @property
+    def teacher_score(self) -> float | None:
+        return (self.result or {}).get("teacher", {}).get("mean_return")
+
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         points = np.array([(row["step"], row[metric]) for row in self.metrics if metric in row], float).reshape(-1, 2)
         steps, values = points[np.isfinite(points[:, 1])].T

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from marl.runs.wording import in_words
+import numpy as np
+
+from marl.runs.wording import in_words, verdict_on_limits
 from marl.viz import views
 from marl.viz.charts import COLOURS, LARGE, Series, curves, shares
 from marl.viz.frontiers import frontiers
@@ -28,6 +30,7 @@ _ONE_LINE_CHARTS = {
 _FAMILIES = {
     "eval_return_by_agent/": ("Evaluation return by agent", ""),
     "eval_return_by_env/": ("Evaluation return by environment", ""),
+    "price/": ("The price that learning puts on a cost", ""),
     "round_shift/": ("How far a round moves a proposal", "round "),
 }
 _TASKS = {"collect": "collecting", "update": "updating", "evaluate": "evaluating", "save": "saving"}
@@ -48,6 +51,8 @@ def run_page(record: Record, folder: Path) -> Page:
         "Settings": [_settings(config)],
     }
     top = [tag("p", f"{config.get('algo')} on {as_text(config.get('env'))}: {about}"), _headline(record)]
+    if record.result and "keeps_limits" in record.result:
+        top.insert(0, tag("p", tag("b", verdict_on_limits(record.result)), class_="card"))
     return Page(record.name, [top, [[tag("h2", title), parts] for title, parts in sections.items() if parts]])
 
 
@@ -66,6 +71,7 @@ def _headline(record: Record) -> Markup:
         "score per agent" if record.result else "latest evaluation; the run has not finished": (
             "none" if record.score is None else f"{record.score:.4g}"
         ),
+        **({} if record.teacher_score is None else {"the teacher's score": f"{record.teacher_score:.4g}"}),
         "steps": f"{last.get('step', 0):,}",
         "episodes": f"{last.get('episodes', 0):,}",
         "minutes of training": f"{minutes}:{seconds:02d}",
@@ -79,13 +85,25 @@ def _curves(record: Record) -> list[Grid]:
         names = record.metrics_under(prefix)[: len(COLOURS)]
         return [Series(word + name.removeprefix(prefix), *record.curve(name)) for name in names]
 
+    def level(name: str, value: float) -> Series:
+        ends = np.unique([0, record.last.get("step", 0)])
+        return Series(name, ends, np.full(len(ends), value))
+
     large = []
     small = []
     for prefix, when in (("eval_return_by_team/", "evaluation"), ("return_by_team/", "training")):
         large += curves(prefix, f"Each team's return per agent, in {when}", family(prefix), LARGE)
     for metric, title in (("return", "Return per agent"), ("episode_length", "Episode length")):
         both = [Series("training", *record.curve(metric)), Series("evaluation", *record.curve(f"eval_{metric}"))]
+        if metric == "return" and record.teacher_score is not None:
+            both.append(level("the teacher", record.teacher_score))
         large += curves(metric, title, both, LARGE)
+    for name, limit in record.config["cost_limit"].items():
+        both = [
+            Series("training", *record.curve(f"cost/{name}")),
+            Series("evaluation", *record.curve(f"eval_cost/{name}")),
+        ]
+        large += curves(f"cost {name}", f"An agent's {name} in an episode", [*both, level("limit", limit)], LARGE)
     for prefix, (title, word) in _FAMILIES.items():
         small += curves(prefix, title, family(prefix, word))
     for metric, title in _ONE_LINE_CHARTS.items():
