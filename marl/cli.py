@@ -153,9 +153,11 @@ def _report(runs: list[str], out: str | Path | None = None, export: str | None =
 
 
 def _export(run: str, file: str, **options: Any) -> None:
-    from marl.deploy.onnx import export
+    from marl.deploy import folder, onnx
 
-    print(export(run, file, build_options(ExportOptions, options)))
+    path = Path(file).expanduser()
+    export = onnx.export if path.suffix == ".onnx" else folder.export
+    print(export(run, path, build_options(ExportOptions, options)))
 
 
 def _list_envs() -> None:
@@ -219,8 +221,8 @@ def _parser() -> Parser:
     report.add_argument("--out", metavar="FILE.html", help="for one RUN, report.html in it; else ./comparison.html")
     report.add_argument("--export", metavar="DIR", help="write figures there as PDF and PNG, tables as CSV and LaTeX")
 
-    export = command("export", _export, "write the whole policy, or one agent, as ONNX")
-    export.add_argument("file", metavar="FILE.onnx", help="where to write it")
+    export = command("export", _export, "write one agent as a folder that needs no torch, or a policy as ONNX")
+    export.add_argument("file", metavar="PATH", help="a new folder, for --agent; or FILE.onnx")
     add_section(export, ExportOptions)
 
     sweep = command("sweep", _sweep, "train over seeds and a grid of values, or search; then compare", takes_run=False)

@@ -11,7 +11,7 @@ BRAKING = 0.7
 RELEASING = 1.1
 FORESIGHT = 0.5  # the share of an episode that the horizon should span
 FORESIGHT_RATE = 0.2
-NARROWING = 2.0  # nats that each continuous value may lose over a run, which leaves a seventh of its spread
+NARROWING = 1.3  # nats that each continuous value may lose over a run, which leaves about a quarter of its spread
 LEAST_WEIGHT = 1e-3
 WEIGHT_FACTOR = 1.3
 
@@ -82,6 +82,6 @@ class EntropyFloor(Stateful):
     def follow(self, entropy: float, progress: float) -> None:
         if self._first is None:
             self._first = entropy
-        floor = self._first - self._fall * math.sqrt(progress)
+        floor = self._first - self._fall * progress
         weight = max(self.weight, LEAST_WEIGHT) * (WEIGHT_FACTOR if entropy < floor else 1 / WEIGHT_FACTOR)
         self.weight = min(weight, self._most_weight)

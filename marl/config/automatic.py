@@ -83,10 +83,14 @@ def for_a_pupil(is_recorded: bool) -> Choice:
     return Choice("It starts by imitating, and explores close to what it was shown", {"initial_std": 0.3, **history})
 
 
+def for_a_pupils_critics() -> Choice:
+    settings = {"twin_critics": True, "target_noise": 0.2, "n_step": 3}
+    return Choice("A critic overrates the actions that a pupil has never tried", settings)
+
+
 def for_limits(samples_choices: bool) -> Choice:
     """The best policy within a limit may have to mix its choices, which only sampling can."""
-    reason = "A limit is kept for one way of playing"
-    return Choice(reason, {"eval_deterministic": not samples_choices})
+    return Choice("A limit is kept for one way of playing", {"eval_deterministic": not samples_choices})
 
 
 def for_zero_sum(teams: str | Mapping[str, list[str]]) -> Choice:

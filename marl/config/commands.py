@@ -74,7 +74,7 @@ class LoadOptions:
 class ExportOptions(LoadOptions):
     """Exporting"""
 
-    agent: str | None = option(None, NONE | TEXT, "only this agent, with what it hears as an input")
+    agent: str | None = option(None, NONE | TEXT, "only this agent; in a .onnx file, what it hears is an input")
     deterministic: bool | None = _how_to_play()
 
 

@@ -19,9 +19,7 @@ from marl.batches import leaves_of
 from marl.config.commands import ExportOptions
 from marl.config.files import FORMAT_VERSION
 from marl.deploy.agent import seat_of
-from marl.deploy.claimant import LoneContest, News
-from marl.deploy.negotiator import LoneExchange, slots_of
-from marl.envs.spec import Observation
+from marl.deploy.lone import LoneContest, LoneExchange, News, Units, seen_in, slots_of
 from marl.errors import RunError, UsageError, in_one_line, require_extra, say
 from marl.policy.actor import Actor
 from marl.policy.distributions import Draws
@@ -73,6 +71,7 @@ class _TeamGraph(nn.Module):
         self.actor = actor
         self._playing = Playing(actor, _GraphDice(actor), sampled=not actor.deterministic)
         self._step = Step(actor, self._playing.act_on, is_told_of_everyone=False, seed=self._playing.seed)
+        self._in_units = Units(actor)
         self._blank = self._step.start(1)
         self._widths = [math.prod(part.shape[2:]) for part in _arrays_of(self._blank)]
         self._noise = actor.network.no_noise(self._blank.present)
@@ -119,31 +118,15 @@ class _TeamGraph(nn.Module):
         return self._blank.map(lambda like: next(parts).reshape(like.shape).to(like.dtype) if like.numel() else like)
 
     def _percept_in(self, inputs: dict[str, Tensor]) -> Percept:
-        actor = self.actor
-        layout = self.actor.spec.layout
-        alive = inputs["alive"] | inputs["waiting"]
-        masks = layout.from_padded(inputs["masks"]) & torch.as_tensor(layout.exists[actor.seats]) & alive[:, None, None]
-        places = inputs["positions"]
-        seen = Observation(actor.leaves_of(inputs["observations"]), alive, masks, places, places, inputs["waiting"])
-        departed, early = inputs["memory"][:, :FLAGS].unbind(1)
-        elapsed = 1 + (actor.config.action_repeat - 1) * self._is_early(early).float()
-        return Percept(seen, inputs["rewards"], departed > 0, elapsed).map(lambda each: each[None])
+        waiting = inputs["waiting"]
+        alive = inputs["alive"] | waiting
+        seen = seen_in(self.actor, inputs["observations"], alive, inputs["masks"], inputs["positions"], waiting)
+        departed, early = inputs["memory"][None, :, :FLAGS].unbind(2)
+        elapsed = 1 + (self.actor.config.action_repeat - 1) * self._is_early(early).float()
+        return Percept(seen, inputs["rewards"][None], departed > 0, elapsed)
 
     def _is_early(self, flag: Tensor) -> Tensor:
         return flag > 0
-
-    def _in_units(self, encoded: Tensor) -> Tensor:
-        layout = self.actor.spec.layout
-        seats = self.actor.seats
-        values = encoded[:, : layout.continuous]
-        if layout.heads:
-            values = torch.cat([values, layout.chosen(encoded).float()], -1)
-        units = (layout.scale, layout.shift, layout.low, layout.high)
-        scale, shift, low, high = (torch.as_tensor(each[seats], dtype=torch.float32) for each in units)
-        values = values.gather(1, torch.as_tensor(layout.source[seats])) * scale + shift
-        if layout.is_rounded.any():
-            values = values.round().where(torch.as_tensor(layout.is_rounded[seats]), values)
-        return values.clamp(low, high)
 
 
 class _AgentGraph(_TeamGraph):
@@ -184,9 +167,7 @@ class _NegotiatorGraph(_AgentGraph):
             sends.append(~opening.holds if said.sends is None else said.sends[0] & ~opening.holds)
             audible = inputs["audible"][None, None, turn]
             heard = inputs["heard"][None, None, turn].where(audible[..., None], 0)
-            said = self._lone.revise(
-                said, opening.inputs.masks, heard, audible, self._lone.rates[turn], turn + 1 < rounds
-            )
+            said = self._lone.revise(said, opening.inputs.masks, heard, audible, self._lone.rates[turn])
         carry, _ = self._lone.commit(carry, percept, opening, said, self._playing.draw(1))
         return carry, (torch.cat(offers), torch.cat(sends)) if rounds else ()
 
@@ -213,16 +194,15 @@ class _ClaimantGraph(_AgentGraph):
         for turn in range(lone.exchange.rounds):
             told.append(said.sent)
             said = lone.revise(said, news(turn, lone.exchange.width), lone.rates[turn])
-        bidding, stance = lone.bid(opening, said, None if self.actor.deterministic else _draws_of(inputs["dice"]))
+        draws = None if self.actor.deterministic else _draws_of(inputs["dice"])
+        decided, plan, stance = lone.bid(opening, said, draws)
         for turn in range(lone.exchange.rounds, self._heard[0]):
             told.append(settling.told(stance))
-            stance = lone.answer(bidding.plan, stance, news(turn, settling.TOLD))
+            stance = lone.answer(plan, stance, news(turn, settling.TOLD))
         values = torch.cat([functional.pad(each[0], (0, self._values - each.shape[2])) for each in told])
         offers = torch.cat([(claims.flatten() - 1).float().expand(len(values), -1), values], 1)
-        return lone.commit(carry, percept, opening, bidding, stance), (
-            offers,
-            torch.ones(len(offers), dtype=torch.bool),
-        )
+        sends = torch.ones(len(offers), dtype=torch.bool)
+        return lone.commit(carry, percept, opening, decided, stance), (offers, sends)
 
     def _every_input(self) -> dict[str, Tensor]:
         options = 0 if self.actor.deterministic else self.actor.spec.layout.width
@@ -244,15 +224,16 @@ def _arrays_of(carry: Carry) -> list[Tensor]:
     return [part for part in leaves_of(carry) if part is not None and part.numel()]
 
 
-def export(run: str | os.PathLike, file: str, options: ExportOptions) -> Path:
+def actor_to_export(run: str | os.PathLike, options: ExportOptions) -> Actor:
     require_extra("onnx", "Export", "onnx", "onnxscript")
-    path = Path(file).expanduser()
-    if path.suffix != ".onnx":
-        raise UsageError(f"The file's name must end in .onnx, and {file} does not.")
     actor = actor_loader(run, options)(None)
     if options.deterministic is not None:
         actor.deterministic = options.deterministic
-    model = serialised(actor, options.agent)
+    return actor
+
+
+def export(run: str | os.PathLike, path: Path, options: ExportOptions) -> Path:
+    model = serialised(actor_to_export(run, options), options.agent)
     try:
         with replacing(path) as opened:
             opened.write(model)
@@ -267,7 +248,7 @@ def serialised(actor: Actor, agent: str | None = None) -> bytes:
     if agent is not None:
         if actor.config.deals:
             raise UsageError(
-                "One agent's graph has no rounds for deals. Export the whole team, or use marl.load_agent."
+                "One agent's graph has no rounds for deals. Export it as a folder, by a path without .onnx."
             )
         seat = seat_of(actor, agent)
         facts |= {"agent": agent, "slots": slots_of(actor, seat)}
@@ -278,10 +259,14 @@ def serialised(actor: Actor, agent: str | None = None) -> bytes:
         say(f"An opponent played {', '.join(unlearned)} in training, so the graph's actions for those mean nothing.")
     lone = _ClaimantGraph if actor.spec.has_claims else _NegotiatorGraph
     graph = (_TeamGraph if agent is None else lone)(actor).eval()
+    return as_onnx(graph, graph.examples, graph.outputs, facts)
+
+
+def as_onnx(graph: nn.Module, examples: dict[str, Tensor], outputs: list[str], facts: dict[str, Any]) -> bytes:
     try:
         with _quietly():
-            names = {"input_names": list(graph.examples), "output_names": graph.outputs}
-            program = torch.onnx.export(graph, tuple(graph.examples.values()), dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
+            names = {"input_names": list(examples), "output_names": outputs}
+            program = torch.onnx.export(graph, tuple(examples.values()), dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
     except Exception as error:  # the exporter has many kinds, and the user's own modules may hold anything
         raise RunError(f"This policy cannot be exported: {in_one_line(error.__cause__ or error)}") from error
     assert program is not None

@@ -17,11 +17,19 @@ from marl.envs.foreign import (
     ForeignEnv,
     checked_infos,
     declared_spec,
-    no_choice,
     refuse_running_statistics,
 )
 from marl.envs.joint import JointAgents, agents_in, holds_several
-from marl.envs.outcomes import EVERYONE, as_reward, endings_of, is_newcomer, none_set, not_exiting, require_agents
+from marl.envs.outcomes import (
+    EVERYONE,
+    as_reward,
+    endings_of,
+    is_newcomer,
+    no_choice,
+    none_set,
+    not_exiting,
+    require_agents,
+)
 from marl.envs.pymarl import PyMARLAgents, is_pymarl
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.split import OneAgent

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium import spaces
 
+from marl.envs.outcomes import LARGEST_ID, shared_fallback
 from marl.errors import UsageError
 
 # The parts of an observation that have a row for each action. Each is a leaf of its own, and they come last.
 TABLES = ("claims", "options", "action_mask")
-LARGEST_ID = 10**6
 MOST_AGENTS = 2**16
 
 
@@ -133,11 +133,4 @@ def not_observed(agent: str) -> UsageError:
     return UsageError(
         f"{agent} is waiting for its turn and has no observation, so nobody knows what it holds. "
         "With claims, observe every agent that is still there."
-    )
-
-
-def shared_fallback(first: str, second: str, resource: int) -> UsageError:
-    return UsageError(
-        f"The fallbacks of {first} and {second} both claim the resource {resource}. "
-        "Action 0 is always granted, so no two agents' claims for it may overlap."
     )

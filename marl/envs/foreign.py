@@ -111,13 +111,6 @@ def declared_spec(env: Any, topology: str = "full") -> EnvSpec:
     )
 
 
-def no_choice(agent: Any) -> UsageError:
-    return UsageError(
-        f"The action mask of {agent} allows no action. Leave one open, such as a no-op. "
-        "If it is waiting for its turn, leave it out of env.agents."
-    )
-
-
 def checked_infos(infos: Any, method: str) -> Mapping:
     if isinstance(infos, Mapping):
         return infos

@@ -9,6 +9,7 @@ import numpy as np
 
 from marl.errors import RunError, UsageError, did_you_mean, in_one_line
 
+LARGEST_ID = 10**6  # of a resource that can be claimed
 EVERYONE = "__all__"  # RLlib's key for a flag that ends the episode
 
 
@@ -85,3 +86,17 @@ def _one_number(value: Any, what: str, hint: str = "") -> float:
     if array.dtype.kind not in "biuf" and not hasattr(type(value), "__float__"):
         raise UsageError(f"{what} is {value!r}, and must be one number.{hint}")
     return array.item()
+
+
+def no_choice(agent: Any) -> UsageError:
+    return UsageError(
+        f"The action mask of {agent} allows no action. Leave one open, such as a no-op. "
+        "If it is waiting for its turn, leave it out of env.agents."
+    )
+
+
+def shared_fallback(first: str, second: str, resource: int) -> UsageError:
+    return UsageError(
+        f"The fallbacks of {first} and {second} both claim the resource {resource}. "
+        "Action 0 is always granted, so no two agents' claims for it may overlap."
+    )

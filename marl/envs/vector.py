@@ -12,8 +12,8 @@ from marl.batches import Array, as_tensors
 from marl.envs.actions import mask_in, to_native
 from marl.envs.batched import BatchOptions, TimeStep
 from marl.envs.figures import Figures, FigureSheet
-from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec, no_choice
-from marl.envs.outcomes import EVERYONE, not_exiting, require_agents
+from marl.envs.foreign import NO_POSITIONS, ForeignEnv, checked_infos, declared_spec
+from marl.envs.outcomes import EVERYONE, no_choice, not_exiting, require_agents
 from marl.envs.spec import Observation
 from marl.errors import UsageError, in_one_line
 

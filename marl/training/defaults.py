@@ -7,7 +7,7 @@ from typing import Any
 
 import cloudpickle
 
-from marl.algorithms import PPO, OnPolicy
+from marl.algorithms import DDPG, PPO, OnPolicy
 from marl.config import automatic
 from marl.config.automatic import TRIAL_REWARDS, TRIAL_STEPS, Facts, with_choice
 from marl.config.files import inexact_arguments
@@ -57,6 +57,8 @@ def adapted_to_spaces(config: Config, opponents: Sequence[Opponent]) -> tuple[Co
     if config.imitate is not None:
         has_no_memory = config.memory != "attention"
         config = with_choice(config, automatic.for_a_pupil(is_recorded(config.imitate) and has_no_memory))
+        if issubclass(algorithm_of(config), DDPG):
+            config = with_choice(config, automatic.for_a_pupils_critics())
     try:
         spec = common_spec(config, opponents, reads_claims=start is None or start["env"]["has_claims"])
     except UsageError as error:

@@ -96,11 +96,11 @@ def _deal_in(spec: EnvSpec, record: np.void, seat: int) -> dict[str, Any] | None
     if not record["is_party"][seat] or record["is_party"].sum() < 2:
         return None
     terms = Terms(*(record[field.name][None] for field in dataclasses.fields(Terms)))
-    vote = vote_in_words(*(record[name][seat] for name in ("delivered", "is_allowed", "accepts")))
-    return clause_of(spec, terms, seat, vote, bool(record["is_bound"][seat]))
+    vote = _vote_in_words(*(record[name][seat] for name in ("delivered", "is_allowed", "accepts")))
+    return _clause_of(spec, terms, seat, vote, bool(record["is_bound"][seat]))
 
 
-def clause_of(spec: EnvSpec, terms: Terms, seat: int, vote: str, binds: bool) -> dict[str, Any]:
+def _clause_of(spec: EnvSpec, terms: Terms, seat: int, vote: str, binds: bool) -> dict[str, Any]:
     """What a deal means for one of its parties. The `terms` have one row, in numpy."""
     action = spec.layout.to_flat(terms.actions)[0, seat, spec.layout.has_entry[seat]]
     return {
@@ -112,7 +112,7 @@ def clause_of(spec: EnvSpec, terms: Terms, seat: int, vote: str, binds: bool) ->
     }
 
 
-def vote_in_words(delivered: bool, is_allowed: bool, accepts: bool) -> str:
+def _vote_in_words(delivered: bool, is_allowed: bool, accepts: bool) -> str:
     if not delivered:
         return "lost"
     if not is_allowed:

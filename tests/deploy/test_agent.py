@@ -12,7 +12,7 @@ import marl
 from marl import UsageError
 from marl.cli import main
 from marl.deploy.agent import Agent
-from marl.deploy.negotiator import slots_of
+from marl.deploy.lone import slots_of
 from marl.deploy.policy import Policy
 from marl.envs.actions import to_flat
 from tests.deploy.test_onnx import LONG, UNLIKE

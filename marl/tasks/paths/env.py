@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from marl.envs.batched import BatchedEnv, BatchOptions, TimeStep, switch, whole_number
-from marl.envs.claims import LARGEST_ID
 from marl.envs.figures import Figures
+from marl.envs.outcomes import LARGEST_ID
 from marl.envs.spec import EnvSpec, Observation
 from marl.envs.streams import Streams
 from marl.errors import UsageError

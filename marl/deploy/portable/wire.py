@@ -2,50 +2,38 @@
 
 import binascii
 import struct
-import zlib
 
 import numpy as np
-from torch import Tensor
 
+from marl.deploy.portable.role import Role
 from marl.errors import UsageError
-from marl.nn import Actor
 
 BYTES = (bytes, bytearray, memoryview)
+FLOAT = 32  # bits
 _HEADER = struct.Struct("<HH")
 
 
 class Wire:
-    def __init__(self, actor: Actor) -> None:
-        """`actor` is the whole team's, so that every agent of it gets the same name."""
-        exchange = actor.network.exchange
-        self._bits = actor.config.bits
-        self._quantiser = exchange.quantiser
-        self.width = exchange.width
-        weights = b"".join(each.detach().numpy().tobytes() for each in actor.network.parameters())
-        self._policy = zlib.crc32(weights, self._bits) & 0xFFFF
+    def __init__(self, role: Role) -> None:
+        self._bits = role.bits
+        self._width = role.width
+        self._policy = role.policy
         self._checksum = _checksum_of(self._policy)
         self._places = np.arange(self._bits)
-        self.size = -(-self.width * self._bits // 8)  # of the encoded values
-
-    def levels_of(self, values: Tensor | None) -> Tensor | None:
-        """What stands for them on the wire."""
-        return values if values is None or self._quantiser is None else self._quantiser.levels(values)
-
-    def values_of(self, levels: Tensor) -> Tensor:
-        return levels if self._quantiser is None else self._quantiser.values(levels)
+        self.size = -(-self._width * self._bits // 8)  # of the encoded values
 
     def encode(self, levels: np.ndarray) -> bytes:
         """[value], which go one after another, the lowest bit first. Exact values are floats."""
-        if self._quantiser is None:
+        if self._bits == FLOAT:
             return levels.astype("<f4").tobytes()
         return np.packbits(levels.astype(np.int64)[:, None] >> self._places & 1, bitorder="little").tobytes()
 
     def decode(self, bodies: list[bytes]) -> np.ndarray:
         """[offer, value]"""
         data = np.frombuffer(b"".join(bodies), np.uint8).reshape(len(bodies), -1)
-        if self._quantiser is None:
+        if self._bits == FLOAT:
             return data.view("<f4")
-        bits = np.unpackbits(data, 1, self.width * self._bits, "little").reshape(len(bodies), self.width, -1)
+        bits = np.unpackbits(data, 1, self._width * self._bits, "little").reshape(len(bodies), self._width, -1)
         return bits @ (1 << self._places)
 
     def pack(self, body: bytes) -> bytes:
