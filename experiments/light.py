@@ -105,10 +105,9 @@ def compare(run, episodes, kwargs, scratch):
         print(f"Its agents apart: {score(env, Robots(robots), episodes)}")
         last = robots[env.possible_agents[-1]]
         milliseconds = 1000 * np.array(last.call("facts")[1])
-        print(
-            f"One starts in {last.seconds_to_start:.2f} s, takes {psutil.Process(last.process.pid).memory_info().rss / 1e6:.0f} MB, "
-            f"and decides in a median of {np.median(milliseconds):.2f} ms (99th percentile {np.percentile(milliseconds, 99):.2f})."
-        )
+        megabytes = psutil.Process(last.process.pid).memory_info().rss / 1e6
+        print(f"One starts in {last.seconds_to_start:.2f} s, and takes {megabytes:.0f} MB.")
+        print("It decides in {:.2f} ms (99th percentile {:.2f}).".format(*np.percentile(milliseconds, [50, 99])))
     finally:
         for robot in robots.values():
             robot.process.kill()

@@ -37,7 +37,8 @@ def intersection(train, given):
     kwargs = {"config": {"simulation_frequency": 5}}
     run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=given.steps)
     result = marl.evaluate(run, episodes=200)
-    return f"crashes in {result['info']['crashed']['sum']:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
+    crashes = result["info"]["crashed"]["sum"]
+    return f"crashes in {crashes:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
 
 
 def lock(train, given):
@@ -63,7 +64,7 @@ def mediocre(train, given):
     scores = [row["mean_return"] for row in read_rows(run.path, "evaluations")]
     teacher = np.mean([played(lambda seen: slow_controller(None, seen), seed)[2].sum() for seed in range(300)])
     ending = marl.evaluate(run, episodes=300)["mean_return"]
-    return f"the teacher scores {teacher:.0f}; the pupil starts at {scores[0]:.0f}, falls to {min(scores):.0f}, and ends at {ending:.0f}"
+    return f"teacher {teacher:.0f}; the pupil's first {scores[0]:.0f}, lowest {min(scores):.0f} and last {ending:.0f}"
 
 
 def played(act, seed):

@@ -20,6 +20,7 @@ from marl.training.run import train
 
 MULTIWALKER = "sisl/multiwalker-v10"
 SILENT = {"rounds": 0, "history": 0}
+AS_PEERS = {"optimiser": "adam", "action_repeat": 1, "reward_floor": None, "pooled_critic": False}
 WIDE = {"hidden": work.WIDTH, "critic_hidden": work.WIDTH}
 
 
@@ -37,7 +38,7 @@ def updates_a_second(**settings):
 def steps_a_second(env, steps, **settings):
     """The whole call: checks, logs, checkpoints, the report, and two evaluations of one episode."""
     rest = {"eval_every": steps, "eval_episodes": 1, "gifs": False, "quiet": True}
-    return steps / work.seconds(lambda: train(env, steps=steps, **SILENT, **rest, **settings))
+    return steps / work.seconds(lambda: train(env, steps=steps, **SILENT, **AS_PEERS, **rest, **settings))
 
 
 def maddpg_update():
@@ -50,7 +51,15 @@ def td3_update():
 
 def ppo_bipedal():
     batches = {"copies": 8, "fragments": True, "rollout_steps": 8 * 2048, "epochs": 10, "minibatches": 8 * 2048 // 64}
-    return steps_a_second("BipedalWalker-v3", work.BIPEDAL_STEPS, algo="ppo", hidden=64, critic_hidden=64, **batches)
+    return steps_a_second(
+        "BipedalWalker-v3",
+        work.BIPEDAL_STEPS,
+        algo="ppo",
+        hidden=64,
+        critic_hidden=64,
+        **batches,
+        distribution="gaussian",
+    )
 
 
 def mappo_multiwalker():

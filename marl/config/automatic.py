@@ -23,7 +23,7 @@ ROLLOUT_STEPS_WITH_CLAIMS = (16, 512)  # at least, and at most
 TRIAL_REWARDS = 10
 TRIAL_STEPS = 2000
 # The copies of all the workers together, by how they step.
-COPIES = {"built in": 128, "vectorised": 256, "one by one": 32}
+COPIES = {"built in": 256, "vectorised": 256, "one by one": 32}
 STEPS_FOR_A_COPY = 1000  # of the budget, so that each finishes some episodes
 FEWEST_IN_A_WORKER = 4
 MOST_WORKERS = {"built in": 4, "vectorised": 4, "one by one": 8}  # more would each have too few copies
@@ -38,6 +38,8 @@ class Facts:
     are_alike: bool  # several agents share one policy, and a centralised critic
     is_continuous: bool  # some action is
     is_sparse: bool
+    is_fine_grained: bool  # continuous motion, in steps that are short and change little
+    softened_fall: float | None  # a floor for rewards, if random play ends on a penalty that dwarfs the rest
     stepping: Literal["built in", "vectorised", "one by one"]
     step_seconds: float  # of one copy that steps on its own, and otherwise 0
     cores: int
@@ -86,6 +88,10 @@ def for_a_pupil(is_recorded: bool) -> Choice:
 def for_a_pupils_critics() -> Choice:
     settings = {"twin_critics": True, "target_noise": 0.2, "n_step": 3}
     return Choice("A critic overrates the actions that a pupil has never tried", settings)
+
+
+def for_limits_from_replay() -> Choice:
+    return Choice("A policy that follows every turn of its critic keeps no limit", {"policy_lr": 1e-4})
 
 
 def for_limits(samples_choices: bool) -> Choice:
@@ -154,6 +160,13 @@ def for_sparse_rewards() -> Choice:
     return Choice(f"Random play is paid on under {TRIAL_REWARDS} of {TRIAL_STEPS:,} steps", settings)
 
 
+def for_falls(floor: float) -> Choice:
+    """A team that fears a fall from the start learns to stand still. By the end, the penalty is whole again."""
+    curve = [[0.3, 1.0], [0.6, 0.9], [0.85, 0.6], [1.0, 0.0]]
+    settings = {"reward_floor": floor, "shaping_curve": curve, "most_discount": None, "gae_lambda": 0.8}
+    return Choice("Random play ends on a penalty that dwarfs every other reward", settings)
+
+
 def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     """Under PPO. Settings that were tuned together are left out together, if one of them was given."""
     if config.is_free("optimiser", "policy_lr"):
@@ -161,6 +174,10 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice("One team learns, and can take bold steps while they stay safe", settings)
     if facts.are_alike and config.is_free("swarm_critic", "critic"):
         yield Choice("The agents are alike", {"pooled_critic": True})
+    if facts.is_fine_grained and facts.stepping != "vectorised":  # whose copies cannot wait for each other
+        yield Choice("Its steps are short, and change little", {"action_repeat": 2})
+    if facts.softened_fall is not None and config.is_free("reward_floor", "shaping_curve", "observation_bonus"):
+        yield for_falls(facts.softened_fall)
     if facts.is_sparse:
         yield for_sparse_rewards()
     else:

@@ -28,7 +28,7 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 
 def spelled(name: str, value: Any) -> str:
     """As it would be typed."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | list):
         return f"{flag(name)} '{json.dumps(value)}'"
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")

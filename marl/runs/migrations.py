@@ -79,6 +79,7 @@ def defaults_of(version: int, algo: Any, begun: Sequence[Mapping[str, Any]]) -> 
         usual |= {"rollout_steps": 1000, "fragments": False, "epochs": 8, "entropy": 0.003, "discount": 0.98}
         usual |= {"optimiser": "adam", "policy_lr": 1e-3, "distribution": "gaussian", "most_kl": None}
         usual |= {"most_discount": None, "most_entropy": None, "pooled_critic": False}
+        usual |= {"action_repeat": 1, "reward_floor": None}
     elif is_code(algo):  # its class has defaults of its own
         del usual["steps"]
     if version == 1:

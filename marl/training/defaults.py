@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 
 from marl.algorithms import DDPG, PPO, OnPolicy
+from marl.algorithms.actor_critic import ActorCritic
 from marl.config import automatic
 from marl.config.automatic import TRIAL_REWARDS, TRIAL_STEPS, Facts, with_choice
 from marl.config.files import inexact_arguments
@@ -29,6 +30,7 @@ from marl.training.environments import common_spec, pays_often
 from marl.training.fingerprints import fingerprint_of
 from marl.training.imitation.course import is_recorded
 from marl.training.limits import require_figures
+from marl.training.motion import Motion, motion_of
 from marl.training.stakes import require_a_moving_mean, rival_teams
 
 WORTH_A_WORKER = 2e-4  # seconds for a step of an environment that is given as an object
@@ -48,6 +50,8 @@ def settled(config: Config, opponents: Sequence[Opponent], surveys: bool = True)
     if config.cost_limit:
         samples_choices = algorithm_of(config).stochastic and spec.layout.heads > 0
         config = with_choice(config, automatic.for_limits(samples_choices))
+        if issubclass(algorithm_of(config), ActorCritic):
+            config = with_choice(config, automatic.for_limits_from_replay())
     return _for_learning(spec, config, habits, surveys), spec
 
 
@@ -95,7 +99,11 @@ def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: 
     learners = set(teams_of(spec.agents, config.teams)).difference(config.opponent)
     is_plain = is_ppo and not (spec.has_claims or config.deals or _has_large_steps(spec, config))
     could_be_sparse = is_ppo and not spec.has_claims and config.init_from is None and config.observation_bonus is None
-    facts = _facts(spec, config, habits, surveys and could_be_sparse)
+    # A policy that it starts from, or meets, has its own pace. And a teacher does not fall.
+    starts_afresh = config.init_from is None and config.imitate is None and not config.opponent
+    could_move = is_plain and len(learners) == 1 and starts_afresh and not (spec.layout.heads or spec.has_turns)
+    motion = motion_of(spec, config) if surveys and could_move else Motion()
+    facts = _facts(spec, config, habits, surveys and could_be_sparse, motion)
 
     choices: list[Choice] = []
     if is_ppo and len(learners) > 1 and not spec.layout.continuous:
@@ -114,7 +122,7 @@ def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: 
     return config
 
 
-def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse: bool) -> Facts:
+def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse: bool, motion: Motion) -> Facts:
     stepping: Any = "one by one"
     if all(map(is_batched, config.env)):
         stepping = "built in"
@@ -131,6 +139,8 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
         are_alike=len(AgentGroups.of(spec, config)) == 1 < len(spec.agents) and algorithm_of(config).centralised,
         is_continuous=bool(spec.layout.continuous),
         is_sparse=could_be_sparse and not pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS),
+        is_fine_grained=motion.is_fine_grained,
+        softened_fall=motion.softened_fall,
         stepping=stepping,
         step_seconds=step_seconds,
         cores=usable_cores() if config.minutes else 1,

@@ -19,6 +19,7 @@ from marl.sweeps.sweep import _checked
 from marl.training.configuring import build_config
 from marl.training.console import Console
 from marl.training.defaults import settled
+from marl.training.defaults import settled
 from marl.training.episode_metrics import report
 from tests.helpers import make_config, rows, weights
 from tests.stage import BOX, Stage
@@ -199,3 +200,21 @@ def test_an_older_sweep_goes_on_as_its_first_run_did_where_rewards_were_sparse()
 def test_a_sweep_says_where_its_groups_differ_unasked(capsys):
     _checked(Plan.of({"env": paying, "grid": "algo=mappo,qmix", "steps": 1000}), Console(quiet=True))
     assert "also differ in --optimiser, --policy-lr" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "given", "repeat", "is_softened"),
+    [
+        ("marl/multiwalker-v0", {}, 2, True),
+        ("marl/multiwalker-v0", {"action_repeat": 1, "reward_floor": None}, 1, False),
+        ("marl/multiwalker-v0", {"env_kwargs": {"terminate_reward": -1, "fall_reward": 0}}, 1, False),
+        ("Pendulum-v1", {}, 1, False),
+        ("marl/rendezvous-v0", {"env_kwargs": {"max_cycles": 100}}, 1, False),
+    ],
+)
+def test_only_fine_grained_motion_repeats_actions_and_only_a_hard_fall_is_softened(env, given, repeat, is_softened):
+    config, _ = settled(build_config({"env": env, **given}), [])
+    assert config.action_repeat == repeat and (config.reward_floor is not None) == is_softened
+    if is_softened:
+        assert -5 < config.reward_floor < -0.5 and config.shaping_curve[-1] == [1, 0]

@@ -1,0 +1,67 @@
+"""What random play shows of a task with continuous actions: whether it moves smoothly, and how hard it falls."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from marl.config.settings import Config
+from marl.envs.batched import BatchOptions
+from marl.envs.spec import EnvSpec
+from marl.envs.survey import SEED, Moment, opened, random_play
+
+EPISODES = 2  # that are played, unless the first does not end on a penalty
+MOST_STEPS = 400
+FEWEST_STEPS = 30  # in an episode that says anything of motion
+SHORT = 100  # steps, in an episode that needs a decision on every one
+SMOOTH = 0.5  # the correlation of a typical observed value with its next
+FAST = 50  # frames a second
+# A softened penalty is still worse than so many ordinary steps, or it would pay to fall, and than so many large ones.
+ORDINARY_STEPS = 33
+LARGE_STEPS = 5
+DWARFS = 10  # a fall's penalty is at least so many times that
+
+
+@dataclass(frozen=True)
+class Motion:
+    is_fine_grained: bool = False  # its steps are short, and change little
+    softened_fall: float | None = None  # a floor for its rewards, if its episodes end on a penalty that dwarfs the rest
+
+
+def motion_of(spec: EnvSpec, config: Config) -> Motion:
+    episodes = _random_episodes(spec, config)
+    if min(map(len, episodes)) < FEWEST_STEPS:
+        return Motion()
+    floor = _softened_fall(episodes)
+    could_be_long = floor is not None or len(episodes[0]) > SHORT
+    is_fast = spec.fps >= FAST and spec.observation_layout.is_flat
+    return Motion(could_be_long and is_fast and _is_smooth(episodes[0]), floor)
+
+
+def _random_episodes(spec: EnvSpec, config: Config) -> list[list[Moment]]:
+    """The last may not have ended."""
+    episodes: list[list[Moment]] = [[]]
+    with opened(config.environments[0], BatchOptions.like(spec, episode_limit=config.episode_limit)) as env:
+        for step, moment in enumerate(random_play(env, SEED), 1):
+            episodes[-1].append(moment)
+            is_enough = moment.ended and (len(episodes) == EPISODES or _softened_fall(episodes) is None)
+            if is_enough or step == MOST_STEPS:
+                break
+            episodes += [[]] * moment.ended
+    return episodes
+
+
+def _is_smooth(moments: list[Moment]) -> bool:
+    values = np.array([moment.observations[0].ravel() for moment in moments], float)  # [step, value]
+    values = values[:, values.std(0) > 0]
+    values = (values - values.mean(0)) / values.std(0)
+    return bool(values.size and np.median((values[1:] * values[:-1]).mean(0)) > SMOOTH)
+
+
+def _softened_fall(episodes: list[list[Moment]]) -> float | None:
+    moments = [moment for episode in episodes for moment in episode]
+    finals = [float(moment.rewards.min()) for moment in moments if moment.ended]
+    ordinary = np.array([reward for moment in moments if not moment.ended for reward in moment.rewards[moment.acted]])
+    if not (finals and ordinary.any()):
+        return None
+    floor = ORDINARY_STEPS * min(ordinary.mean(), 0) - LARGE_STEPS * ordinary.std()
+    return float(f"{floor:.2g}") if max(finals) < DWARFS * floor < 0 else None
