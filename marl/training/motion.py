@@ -1,5 +1,6 @@
 """What random play shows of a task with continuous actions: whether it moves smoothly, and how hard it falls."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +10,15 @@ from marl.envs.batched import BatchOptions
 from marl.envs.spec import EnvSpec
 from marl.envs.survey import SEED, Moment, opened, random_play
 
-EPISODES = 2  # that are played, unless the first does not end on a penalty
-MOST_STEPS = 400
+EPISODES = 4  # that are begun, unless one ends without a fall
+MOST_STEPS = 120  # of each
 FEWEST_STEPS = 30  # in an episode that says anything of motion
 SHORT = 100  # steps, in an episode that needs a decision on every one
 SMOOTH = 0.5  # the correlation of a typical observed value with its next
 FAST = 50  # frames a second
-# A softened penalty is still worse than so many ordinary steps, or it would pay to fall, and than so many large ones.
+# A softened penalty is still worse than so many ordinary steps, or it would pay to fall, and than so many deviations.
 ORDINARY_STEPS = 33
-LARGE_STEPS = 5
+LARGE_STEPS = 10
 DWARFS = 10  # a fall's penalty is at least so many times that
 
 
@@ -38,15 +39,17 @@ def motion_of(spec: EnvSpec, config: Config) -> Motion:
 
 
 def _random_episodes(spec: EnvSpec, config: Config) -> list[list[Moment]]:
-    """The last may not have ended."""
-    episodes: list[list[Moment]] = [[]]
+    """They need not have ended."""
+    episodes: list[list[Moment]] = []
     with opened(config.environments[0], BatchOptions.like(spec, episode_limit=config.episode_limit)) as env:
-        for step, moment in enumerate(random_play(env, SEED), 1):
-            episodes[-1].append(moment)
-            is_enough = moment.ended and (len(episodes) == EPISODES or _softened_fall(episodes) is None)
-            if is_enough or step == MOST_STEPS:
+        for seed in range(SEED, SEED + EPISODES):
+            episodes.append([])
+            for moment in itertools.islice(random_play(env, seed), MOST_STEPS):
+                episodes[-1].append(moment)
+                if moment.ended:
+                    break
+            if episodes[-1][-1].ended and _softened_fall(episodes) is None:
                 break
-            episodes += [[]] * moment.ended
     return episodes
 
 
