@@ -19,7 +19,6 @@ from marl.sweeps.sweep import _checked
 from marl.training.configuring import build_config
 from marl.training.console import Console
 from marl.training.defaults import settled
-from marl.training.defaults import settled
 from marl.training.episode_metrics import report
 from tests.helpers import make_config, rows, weights
 from tests.stage import BOX, Stage
