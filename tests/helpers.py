@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from marl.algorithms.ppo import PPOMinibatch
+from marl.algorithms.ppo_batches import PPOMinibatch
 from marl.envs.spec import EnvSpec
 from marl.policy.actor import Actor
 from marl.policy.inputs import ActorInput

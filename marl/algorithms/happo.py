@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.algorithms.ppo import MAPPO, PPOBatch
+from marl.algorithms.ppo import MAPPO
+from marl.algorithms.ppo_batches import PPOBatch
 from marl.algorithms.updater import Metrics
 from marl.rollout.rollout import Trajectory
 

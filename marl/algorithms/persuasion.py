@@ -14,7 +14,7 @@ from marl.nn import Actor
 
 if TYPE_CHECKING:
     from marl.algorithms.actor_critic import ActorBatch, ActorCritic, LossNoise
-    from marl.algorithms.ppo import PPOBatch
+    from marl.algorithms.ppo_batches import PPOBatch
 
 
 def by_surrogate(actor: Actor, batch: "PPOBatch", clip: Tensor) -> list[Tensor]:

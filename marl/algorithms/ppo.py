@@ -20,20 +20,20 @@ from torch import Tensor
 from marl.algorithms import persuasion
 from marl.algorithms.advantages import advantages_of, values_along, with_contenders
 from marl.algorithms.base import OnPolicy
-from marl.algorithms.choices import Credit, clipped_choice_loss, credits_of
-from marl.algorithms.dealing import Dealings, chairing_loss, dealings_of, judging_loss
+from marl.algorithms.choices import clipped_choice_loss, credits_of
+from marl.algorithms.dealing import chairing_loss, dealings_of, judging_loss
 from marl.algorithms.losses import approximate_kl, clipped_surrogate, deviation, live_mean, squared_error, standardised
 from marl.algorithms.optimiser import scheduled
 from marl.algorithms.pacing import Brake, EntropyFloor, Horizon, Pace
+from marl.algorithms.ppo_batches import PPOBatch, PPOMinibatch
 from marl.algorithms.returns import ValueBounds
 from marl.algorithms.updater import Losses, Metrics
-from marl.batches import Batch, as_tensors, map_arrays, take
+from marl.batches import map_arrays
 from marl.budget import Budget
-from marl.capture import rounded_up
 from marl.config.options import FRACTION, NONE, NOT_NEGATIVE, POSITIVE, SCHEDULE, SWITCH, count, option
 from marl.config.settings import Config
 from marl.errors import UsageError, say
-from marl.nn import Actor, ActorInput, Critic, Noise
+from marl.nn import Actor, ActorInput, Critic
 from marl.nn.critics import any_truncated_early, bootstrap_values
 from marl.policy.encoders import Features
 from marl.policy.memory import State
@@ -47,22 +47,6 @@ VALUE_MEMORY = 10  # batches; the scale of early returns, all falls, says little
 VALUED_AT_ONCE = 1024  # rows; a whole rollout's hidden layers would set the run's peak of memory
 MOST_WEIGHT = 2.0  # of a sample that older weights drew
 RATIO_TOLERANCE = 0.01  # rounding alone moves the first ratio far less
-
-
-@dataclass
-class PPOBatch(Batch):
-    """A rollout, reduced to what the updates read."""
-
-    features: Features
-    noise: Noise
-    samples: Tensor  # [row, agent, action]
-    log_probs: Tensor  # [row, agent], under the policy that acted
-    advantages: Tensor  # [row, agent], standardised within each team
-    returns: Tensor  # [row, agent], in the critic's units
-    credits: dict[str, Credit]  # the same for each named choice
-    state: State  # the actor's, before each row; in a minibatch, before each sequence
-    critic_state: State  # likewise
-    dealings: Dealings | None = None
 
 
 class PPO(OnPolicy):
@@ -409,31 +393,6 @@ class PPO(OnPolicy):
 class MAPPO(PPO):
     name = "mappo"
     centralised = True
-
-
-@dataclass
-class PPOMinibatch:
-    batch: PPOBatch
-    rows: np.ndarray  # [sequence, step]
-    is_padded: bool  # rollouts of whole episodes come in every size, and padding keeps their captures few
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.rows.shape
-
-    def micro_batch(self, sequences: slice) -> tuple[PPOBatch]:
-        table = self.rows[sequences]
-        batch = self.batch
-        if self.is_padded and (missing := rounded_up(len(table)) - len(table)):
-            table = np.concatenate([table, np.full((missing, table.shape[1]), PADDING)])
-        rows = table.T.ravel()
-        if isinstance(batch.samples, Tensor):
-            rows = as_tensors(rows, batch.samples.device)
-        picked = replace(batch, state={}, critic_state={})[rows]
-        picked.features.alive &= (rows != PADDING)[:, None]  # nobody is alive in the padding, so it adds nothing
-        states = batch.state, batch.critic_state
-        picked.state, picked.critic_state = map_arrays(lambda part: take(part, rows[: len(table)]), states)
-        return (picked,)
 
 
 def _ratio_metrics(log_ratios: Tensor, acts: Tensor, clip: Tensor) -> dict[str, Tensor]:
