@@ -232,6 +232,7 @@ def _role_of(team: Actor, seat: int, alone: Actor) -> Role:
         bits=config.bits,
         width=exchange.width,
         rounds=exchange.rounds,
+        idle_rounds=max(config.rounds - exchange.rounds, 0),
         neighbours=list(dict.fromkeys(heard)),
         rivals=list(itertools.compress(spec.agents, ~teammates)),
         slots=exchange.slots,

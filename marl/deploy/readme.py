@@ -58,7 +58,7 @@ def readme_of(run: Path, options: ExportOptions, brain: Brain) -> str:
         observation=" ".join(str(spec.observation_spaces[role.seat]).split()),
         action=" ".join(str(spec.action_spaces[role.seat]).split()),
         neighbours=(", ".join(heard) or "Nobody") if len(heard) <= MOST_NAMED else f"Up to {len(heard)} others",
-        rounds=negotiator.rounds,
+        rounds=negotiator.rounds + role.idle_rounds,
         manner="Greedily" if role.deterministic else "By sampling",
         score=_score(record, load_saved(run, options.checkpoint, parts=())["step"], options, role.deterministic),
         reward="only on an episode's first step" if role.needs_rewards else "on any step",

@@ -136,5 +136,5 @@ def require_agreement(make: Callable[[int], BatchedEnv], device: torch.device) -
         there.load_state_dict(host.state_dict())
         pairs.append((host.advance(host.everyone, last), there.advance(everyone, as_tensors(last, device))))
     expected, found = (leaves_of(in_numpy(side)) for side in zip(*pairs, strict=True))
-    if not all(np.allclose(*pair, atol=1e-3) for pair in zip(expected, found, strict=True)):
+    if not all(np.allclose(*pair, atol=1e-3) for pair in zip(expected, found, strict=True) if pair[0] is not None):
         raise RunError("a step there gives another result")

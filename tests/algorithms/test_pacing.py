@@ -83,7 +83,7 @@ def test_so_a_run_learns_to_wait_for_what_its_first_horizon_hides(train, monkeyp
 def test_the_entropy_bonus_rises_only_while_entropy_is_below_its_floor():
     floor = EntropyFloor(most_weight=0.1, dimensions=3)
     floor.follow(2.0, progress=0)
-    for entropy, expected in [(-0.9, 0), (-1.1, 0.1), (-0.9, 0)]:  # a quarter of the way, the floor is 2 - 6 / 2
+    for entropy, expected in [(1.05, 0), (1.0, 0.1), (1.05, 0)]:  # a quarter of the way, the floor is 2 - 3.9 / 4
         for _ in range(30):
             floor.follow(entropy, progress=0.25)
         assert floor.weight == pytest.approx(expected, abs=1e-3)

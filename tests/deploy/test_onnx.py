@@ -86,8 +86,10 @@ def test_its_inputs_are_those_of_the_release_that_wrote_the_run(tmp_path):
 
 def test_a_file_that_is_not_onnx_is_never_overwritten(train, capsys):
     run = train(Stage, **BRIEF)
-    assert main(["export", str(run.path), str(run.path / "config.toml")]) == 2
-    assert "must end in .onnx" in capsys.readouterr().err
+    before = (config := run.path / "config.toml").read_bytes()
+    for flags in ([], ["--agent", "a"]):
+        assert main(["export", str(run.path), str(config), *flags]) == 2
+    assert "config.toml.onnx" in capsys.readouterr().err and config.read_bytes() == before
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):

@@ -105,7 +105,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
 
 
 def test_every_flag_that_the_manual_names_exists(capsys):
-    for command in ("sweep", "eval", "exploit", "watch", "resume", "export", "report"):
+    for command in ("sweep", "eval", "exploit", "watch", "resume", "export", "report", "replay", "browse"):
         with pytest.raises(SystemExit):
             main([command, "--help", "all"])
     scripts = "".join(path.read_text() for path in ROOT.glob("ex[ap]*/**/*.py"))

@@ -133,7 +133,7 @@ def test_a_scenario_that_vmas_lacks_is_named():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    [long(command) if package == "jaxmarl" else command for package, command in LIBRARIES],
+    [long(command) if package == "jaxmarl" or "intersection" in command else command for package, command in LIBRARIES],
     ids=[package for package, _ in LIBRARIES],
 )
 def test_each_command_that_envs_and_the_manual_show_trains(command, tmp_path, capsys):

@@ -36,7 +36,10 @@ def test_a_report_by_hand(train):
     assert result["mean_return"] == result["best_return"] == 111.75 and result["interval"] == [111.75] * 2
     assert (result["episodes"], result["std_return"], result["length"]["max"]) == (100, 0, 7)
     assert result["endings"] == {"terminated": 0, "truncated": 0, "mixed": 1}
-    assert result["info"] == {"late": {"mean": pytest.approx(2 / 7), "final": 1}, "time": {"mean": 4, "final": 7}}
+    assert result["info"] == {
+        "late": {"mean": pytest.approx(2 / 7), "final": 1, "sum": (0 + 0 + 2 + 2) / 4},
+        "time": {"mean": 4, "final": 7, "sum": (1 + 10 + 27 + 13) / 4},
+    }
 
 
 @pytest.mark.long

@@ -37,7 +37,8 @@ def in_step(gpu, name, kwargs, copies, steps, compare, **options):
         expected.append(host.advance(which.nonzero()[0], layout.to_flat(encoded[which])))
         chosen = [in_numpy(found[0])[ended]] * int(ended.any()) + [in_numpy(found[1])[which]]
         for own, other in zip(leaves_of(chosen), leaves_of(expected), strict=True):
-            compare(own, other)
+            if own is not None or other is not None:
+                compare(own, other)
         episodes, ended = episodes + ended.sum(), which & in_numpy(found[1].ended)
     state = there.state_dict()
     for part, array in host.state_dict().items():

@@ -62,7 +62,9 @@ def test_an_offline_run_mirrors_everything_and_a_failing_one_stops_nothing(tmp_p
     )
     assert any(name.startswith("actions/") and value == "histogram" for name, value in metrics[0].items())
     uploaded = sorted(path.read_bytes() for path in good.glob("wandb/offline-run-*/files/media/**/*.gif"))
-    assert len(uploaded) >= 4 and uploaded == sorted(path.read_bytes() for path in good.glob("gifs/*.gif"))
+    kept = [path.read_bytes() for path in good.glob("gifs/*.gif")]
+    assert len(kept) >= 4 and set(kept) <= set(uploaded)
+    assert len(uploaded) <= len(kept) + 2  # the resumed run drew its best and its worst episode anew
     assert seen["summary"]["score"] == json.loads((good / "result.json").read_text())["mean_return"]
 
     assert result.stderr.count("W&B failed, and the run goes on") == 2 and "the line is down" in result.stderr

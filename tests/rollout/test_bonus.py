@@ -3,7 +3,7 @@ import pytest
 
 import marl
 from marl.tasks.gait import good_form, running_form
-from tests.helpers import BRIEF, Rig, make_config
+from tests.helpers import BRIEF, Rig, long, make_config
 from tests.stage import COMINGS_AND_GOINGS, Stage
 
 
@@ -37,7 +37,7 @@ def test_a_resumed_run_takes_its_function_again_but_no_other_weights(train):
     assert make_config(config=run.path / "config.toml").steps == 150
 
 
-@pytest.mark.parametrize("walkers", [1, 3, 4])
+@pytest.mark.parametrize("walkers", [long(1), 3, 4])
 def test_the_walkers_bonus_is_whole_where_they_start_and_fades_as_they_stray(walkers):
     with marl.make_batched("marl/multiwalker-v0", env_kwargs={"n_walkers": walkers, "position_noise": 0}) as env:
         env.reset()

@@ -88,6 +88,7 @@ def test_episodes_that_outlast_a_tenth_of_the_minutes_are_cut(train, monkeypatch
     settings = BRIEF | {
         "steps": None,
         "minutes": 0.1,
+        "workers": 0,
         "eval_env": Stage,
         "eval_env_kwargs": {"cast": {"a": (0, 1, "truncated")}},
     }

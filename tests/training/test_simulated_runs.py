@@ -31,7 +31,7 @@ def test_it_chooses_on_the_simulator_and_closes_on_the_stock_environment(train):
     assert [(each["env"], each["episodes"]) for each in rows(run, "evaluations")] == [(WALKERS, 200)]
     assert (closing["env"], closing["episodes"]) == (STOCK, 100)
     skies = {path.name[:4]: tuple(play(path)[0][0][0, 0]) for path in run.path.glob("gifs/*")}
-    assert skies.keys() == {"best", "eval", "epis"} and np.ptp(list(skies.values()), axis=0).max() < 4
+    assert skies.keys() == {"best", "eval", "epis", "high", "lowe"} and np.ptp(list(skies.values()), axis=0).max() < 4
 
 
 @pytest.mark.parametrize(

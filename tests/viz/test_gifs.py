@@ -174,13 +174,13 @@ def test_float_frames_and_numpy_metadata_work(train):
         def render(self):
             return np.full((4, 4, 3), 0.5)
 
-    (path,) = train(Painter, **BRIEF, gifs=True, gif_strip=False).path.glob("gifs/*")
+    (path,) = train(Painter, **BRIEF, gifs=True, gif_strip=False).path.glob("gifs/best_*")
     assert [(picture.max(), delay) for picture, delay in play(path)] == [(128, 100)] * 6 + [(128, HOLD)]
 
 
 def test_the_strip_goes_under_the_picture_unless_it_is_turned_off(train):
     (with_strip,), (without,) = (
-        train("marl/relay-v0", **BRIEF, gifs=True, gif_strip=on).path.glob("gifs/*") for on in (True, False)
+        train("marl/relay-v0", **BRIEF, gifs=True, gif_strip=on).path.glob("gifs/best_*") for on in (True, False)
     )
     frames, (height, _, _) = [picture for picture, _ in play(with_strip)], play(without)[0][0].shape
     assert len(frames[0]) == height + strip.HEIGHT and (frames[1][height:] != frames[2][height:]).any()
@@ -268,4 +268,6 @@ def test_every_evaluation_can_leave_a_gif_too(train):
         "",
         "eval_",
         "eval_",
+        "highest_",
+        "lowest_",
     ]

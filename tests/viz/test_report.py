@@ -58,7 +58,7 @@ def test_a_report_has_its_parts_and_its_gifs_in_order_and_needs_no_network(train
     assert {"Learning", "Evaluation", "Time", "Episodes", "Settings", f"{run.mean_return:.4g}"} <= set(page.texts)
     assert {"Return per agent", "Critic loss"} <= set(page.values("aria-label")) and len(page.values("d")) > 50
     sources = [folder / unquote(source) for source in page.values("src")]
-    assert sorted(sources) == sorted(folder.glob("gifs/*")) and len(sources) == 7
+    assert sorted(sources) == sorted(folder.glob("gifs/*")) and len(sources) == 9
     steps = [int(path.name.split("step_")[1][:9]) for path in sources]
     assert steps == sorted(steps) and "//" not in (folder / "report.html").read_text()
 

@@ -32,7 +32,7 @@ class Member(ABC):
         self.name = role.name
         self.agents = list(role.agents)
         self.deterministic = role.deterministic
-        self.rounds = negotiator.rounds
+        self.rounds = negotiator.rounds + role.idle_rounds
         self.neighbours = list(negotiator.neighbours)  # those whose offers it may use
         self.reset()
 
@@ -91,7 +91,9 @@ class Member(ABC):
         """The next offer, given whatever has arrived, by sender. After an error, call it again without that offer."""
         if self._turn is None or self._turn == self.rounds:
             raise UsageError(f"revise() comes after propose(), once for each of the {self.rounds} rounds.")
-        offer = self._negotiator.hear(self._arrived(offers) if self._negotiator.listens else {}, self._turn)
+        offer = b""
+        if self._turn < self._negotiator.rounds:
+            offer = self._negotiator.hear(self._arrived(offers) if self._negotiator.listens else {}, self._turn)
         self._turn += 1
         return offer
 

@@ -21,6 +21,7 @@ class Role:
     bits: int
     width: int  # values in an offer
     rounds: int  # of talk
+    idle_rounds: int  # that its loop still takes, though their rate is too small to matter
     neighbours: list[str]
     rivals: list[str]
     slots: int
