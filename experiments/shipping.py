@@ -32,11 +32,11 @@ def throttle(train, given):
 
 
 def intersection(train, given):
-    """Simulated in 5 steps a second, where its default of 15 would take three times as long."""
+    """With half its usual traffic, simulated in 3 steps a second. Its defaults are far slower."""
     limit = {} if given.limit is None else {"crashed": given.limit}
-    kwargs = {"config": {"simulation_frequency": 5}}
+    kwargs = {"config": {"simulation_frequency": 3, "initial_vehicle_count": 5, "spawn_probability": 0.2}}
     run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=given.steps)
-    result = marl.evaluate(run, episodes=200)
+    result = marl.evaluate(run, episodes=400)
     crashes = result["info"]["crashed"]["sum"]
     return f"crashes in {crashes:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
 

@@ -10,6 +10,8 @@ AGENTS, OBSERVATION, ACTION = 3, 31, 4  # multiwalker's
 WIDTH, BATCH, REPLAY = 256, 256, 2000  # of an update: two layers, and the policy every second time
 BIPEDAL_STEPS, MULTIWALKER_STEPS = 32_768, 6000
 MINUTES, EPISODES = 10, 100
+JAXMARL_STEPS = 10_000_000  # as its baselines have it
+SMAX = {"scenario": "2s3z", "see_enemy_actions": True, "walls_cause_death": True, "attack_mode": "closest"}
 VMAS_MINUTES, VMAS_EPISODES = 20, 2000
 VMAS_TASKS = {  # as BenchMARL has them; the rest of its arguments are VMAS's defaults
     "balance": {"max_steps": 100, "n_agents": 4},

@@ -19,7 +19,8 @@ One agent of a team of {count} that marl trained on `{env}`. It needs Python 3.1
 |---|---|
 | Observes | `{observation}` |
 | Acts in | `{action}` |
-| Hears | {neighbours}, in {rounds} rounds on each step |
+| Hears | {neighbours} |
+| Rounds on each step | {rounds} |
 | Plays | {manner} |
 | Score | {score} |
 
@@ -51,11 +52,12 @@ def readme_of(run: Path, options: ExportOptions, brain: Brain) -> str:
     record = Record.read(run)
     negotiator = negotiator_for(role, None, 0)
     heard = negotiator.neighbours
+    observed = " ".join(str(spec.observation_spaces[role.seat]).split())
     return _TEXT.format(
         name=role.name,
         count=len(role.agents),
         env=as_text(record.config.get("env")),
-        observation=" ".join(str(spec.observation_spaces[role.seat]).split()),
+        observation=observed.replace("Box(-inf, inf, ", "Box("),  # a run does not keep those bounds
         action=" ".join(str(spec.action_spaces[role.seat]).split()),
         neighbours=(", ".join(heard) or "Nobody") if len(heard) <= MOST_NAMED else f"Up to {len(heard)} others",
         rounds=negotiator.rounds + role.idle_rounds,

@@ -42,7 +42,7 @@ def read(path: Path, parts: Collection[str] | None = None, mapped: bool = False)
     except UsageError:
         raise
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, AttributeError, ValueError) as error:
-        raise Damaged(f"{path} is damaged, or is not a checkpoint: {error}") from error
+        raise Damaged(f"{path} is damaged, or marl did not write it: {error}") from error
 
 
 def _checked_header(metadata: dict[str, str], path: Path) -> dict[str, Any]:

@@ -24,12 +24,13 @@ PROBES = 50  # in a run whose policy is played otherwise than it explores
 ERRORS = (1.5, 3.0)  # at least, and at most
 LEANING = 0.5  # of those, after each evaluation
 MARGINS = (0.02, 0.5)  # as shares of the limit: at least, and at most
+EASING = 0.5  # the share of a run over which a target comes down from the first cost
 MEMORY = 0.15  # the share of a run over which a cost's spread is measured
 SEARCHED = 2000  # steps of random play, and then the rest of an episode, within which a key must come
 
 
 class Limits(Callback):
-    saved = ("_progress", "_variances", "_judged_on", "_errors", "_probed_at")
+    saved = ("_progress", "_variances", "_judged_on", "_errors", "_probed_at", "_first_excess")
 
     def __init__(self, config: Config) -> None:
         self._names = list(config.cost_limit)
@@ -39,6 +40,7 @@ class Limits(Callback):
         self._judged_on = 0  # episodes in the latest evaluation
         self._errors = ERRORS[0]
         self._probed_at = 0  # the step
+        self._first_excess = np.zeros(len(self._names))  # over each limit, at the first measurement
 
     def on_start(self, training: Training) -> None:
         self._probes = Interval(training.budget, None, PROBES)
@@ -74,6 +76,8 @@ class Limits(Callback):
     def _follow(self, training: Training, costs: np.ndarray) -> None:
         prices = training.algorithm.prices
         assert prices is not None
+        if not self._progress:
+            self._first_excess = (costs.mean(0) - self._limits).clip(0)
         elapsed = training.progress - self._progress
         self._progress = training.progress
         # One episode has no spread of its own, so its distance from the limit stands in.
@@ -83,9 +87,11 @@ class Limits(Callback):
         size = np.abs(self._limits)
         noise = self._errors * np.sqrt(self._variances / (self._judged_on or training.evaluator.episodes))
         targets = self._limits - noise.clip(*np.outer(MARGINS, size))
+        # A team that has yet to learn its task could keep a limit only by doing nothing, and would go on so.
+        allowance = self._first_excess * max(1 - self._progress / EASING, 0) ** 3
         # In units that a rare cost's own noise seldom exceeds, or clipping its errors would bias them.
-        units = size + np.sqrt(self._variances / len(costs)) + np.finfo(np.float32).tiny
-        prices.follow((costs.mean(0) - targets) / units, elapsed)
+        units = size + allowance + np.sqrt(self._variances / len(costs)) + np.finfo(np.float32).tiny
+        prices.follow((costs.mean(0) - targets - allowance) / units, elapsed)
         for name, price in zip(self._names, prices.values.tolist(), strict=True):
             training.log(f"price/{name}", price)
 

@@ -67,6 +67,16 @@ def test_a_price_finds_the_one_that_keeps_the_limit_in_any_units(unit):
     assert unit * prices.values.item() == pytest.approx(8, rel=0.02)
 
 
+def test_a_price_settles_for_a_team_that_answers_late_and_steeply():
+    prices = Prices(1, "cpu")
+    prices.measure(torch.ones(1, 1), torch.ones(1, 1, 1))
+    paid = [1.0] * 4  # four of a run's fifty measurements ago
+    for _ in range(50):
+        prices.follow(np.array([(2 / paid[-4]) ** 2 - 1]), 1 / 50)
+        paid.append(prices.values.item())
+    assert paid[-10:] == pytest.approx([2] * 10, rel=0.03)
+
+
 @pytest.mark.parametrize("limit", [0.3, long(0.7), None])
 def test_a_policy_mixes_its_choices_to_keep_a_limit(train, seed, limit):
     run = train(Shortcut, steps=30_000 if limit else 8000, rounds=0, cost_limit={"risk": limit} if limit else {})
