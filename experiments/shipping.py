@@ -1,7 +1,7 @@
 """Limits and imitation, with default settings, on one core.
 
 python experiments/shipping.py throttle --algo ppo --limit 1    against the best within that limit
-python experiments/shipping.py intersection --limit 0.1         highway-env's, with that limit on crashes, or with none
+python experiments/shipping.py intersection --limit 0.2         highway-env's, with that limit on crashes, or with none
 python experiments/shipping.py lock [--alone]                   from its teacher; or by reward, in ten times the steps
 python experiments/shipping.py mediocre --algo ppo              Pendulum, from a controller that is slow and rough
 python experiments/shipping.py minari                           Pendulum, from a dataset of a better controller alone
@@ -35,7 +35,7 @@ def intersection(train, given):
     """With half its usual traffic, simulated in 3 steps a second. Its defaults are far slower."""
     limit = {} if given.limit is None else {"crashed": given.limit}
     kwargs = {"config": {"simulation_frequency": 3, "initial_vehicle_count": 5, "spawn_probability": 0.2}}
-    run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=given.steps)
+    run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=15_000)
     result = marl.evaluate(run, episodes=400)
     crashes = result["info"]["crashed"]["sum"]
     return f"crashes in {crashes:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
@@ -60,7 +60,7 @@ def slow_controller(agent, observation):
 
 
 def mediocre(train, given):
-    run = train("Pendulum-v1", algo=given.algo, imitate=slow_controller, steps=given.steps, eval_episodes=30)
+    run = train("Pendulum-v1", algo=given.algo, imitate=slow_controller, steps=30_000, eval_episodes=30)
     scores = [row["mean_return"] for row in read_rows(run.path, "evaluations")]
     teacher = np.mean([played(lambda seen: slow_controller(None, seen), seed)[2].sum() for seed in range(300)])
     ending = marl.evaluate(run, episodes=300)["mean_return"]
@@ -103,10 +103,9 @@ if __name__ == "__main__":
     tasks = {task.__name__: task for task in (throttle, intersection, lock, mediocre, minari)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--algo", default="mappo")
     parser.add_argument("--limit", type=float)
-    parser.add_argument("--steps", type=int, default=30_000, help="of the intersection, or from the mediocre teacher")
     parser.add_argument("--alone", action="store_true")
     given = parser.parse_args()
     for seed in given.seeds:

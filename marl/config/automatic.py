@@ -29,6 +29,7 @@ FEWEST_IN_A_WORKER = 4
 MOST_WORKERS = {"built in": 4, "vectorised": 4, "one by one": 8}  # more would each have too few copies
 SLOW_STEP = 2e-3  # seconds
 EVALUATION_SHARE = 0.08
+SHARE_UNDER_LIMITS = 0.5  # a few episodes cannot tell whether a limit is kept
 
 
 @dataclass(frozen=True)
@@ -217,4 +218,4 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
         yield Choice("Copies share each pass through the policy", {"copies": max(copies, FEWEST_IN_A_WORKER)})
     if is_slow or is_in_a_hurry:
         reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Workers wait for each evaluation"
-        yield Choice(reason, {"eval_share": EVALUATION_SHARE})
+        yield Choice(reason, {"eval_share": SHARE_UNDER_LIMITS if config.cost_limit else EVALUATION_SHARE})
