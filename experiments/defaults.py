@@ -1,7 +1,7 @@
 """What `marl train --env ID --minutes M` does with no other setting. Run these on an idle machine.
 
-python experiments/defaults.py score NAME... [--minutes 2] [--seeds 1 2 3] [--tuned]
-    The closing score on the task of experiments/NAME.toml; with --tuned, that config's own in the same time.
+python experiments/defaults.py score NAME... [--minutes 2] [--seeds 1 2 3]
+    On the task of experiments/NAME.toml: the closing scores of random play, the defaults and that config.
 
 python experiments/defaults.py slow [--minutes 2]
     Training on knights-archers-zombies, against the bare environment on the same cores.
@@ -9,6 +9,7 @@ python experiments/defaults.py slow [--minutes 2]
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 import tomllib
@@ -18,10 +19,13 @@ from pathlib import Path
 import pettingzoo
 
 import marl
+from marl.envs.batched import BatchOptions
+from marl.envs.survey import opened, random_play
 from marl.processes import usable_cores
 
 SLOW = "butterfly/knights_archers_zombies-v11"
 BARE_SECONDS = 10
+RANDOM_EPISODES = 30
 
 
 def trained(folder, **settings):
@@ -30,12 +34,31 @@ def trained(folder, **settings):
     return run, json.loads((run.path / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-def score(name, minutes, seed, is_tuned):
+def random_score(env, env_kwargs=None):
+    with opened((env, env_kwargs or {}), BatchOptions()) as task:
+        returns = [0.0]
+        for moment in random_play(task, seed=0):
+            returns[-1] += moment.rewards.mean()
+            if moment.ended and len(returns) == RANDOM_EPISODES:
+                return statistics.mean(returns)
+            if moment.ended:
+                returns.append(0.0)
+
+
+def closing_score(**settings):
+    with tempfile.TemporaryDirectory() as folder:
+        return trained(folder, steps=None, **settings)[0].mean_return
+
+
+def score(name, minutes, seeds):
     path = Path(__file__).with_name(f"{name}.toml")
     task = {key: value for key, value in tomllib.loads(path.read_text()).items() if key in ("env", "env_kwargs")}
-    with tempfile.TemporaryDirectory() as folder:
-        run, _ = trained(folder, **({"config": path} if is_tuned else task), minutes=minutes, seed=seed)
-    print(f"{name}, seed {seed}, {'tuned' if is_tuned else 'default'}: {run.mean_return:.4g} after {run.steps:,} steps")
+    random = random_score(**task)
+    plain = [closing_score(**task, minutes=minutes, seed=seed) for seed in seeds]
+    tuned = [closing_score(config=path, minutes=minutes, seed=seed) for seed in seeds]
+    share = (statistics.median(plain) - random) / (statistics.median(tuned) - random)
+    words = [", ".join(f"{each:.4g}" for each in scores) for scores in (plain, tuned)]
+    print(f"{name}: random {random:.4g}; default {words[0]}; tuned {words[1]}. That is {share:.0%} of the way.")
 
 
 def bare_steps_a_second(seed):
@@ -83,10 +106,8 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*")
     parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--tuned", action="store_true")
     given = parser.parse_args()
     if given.what == "slow":
         slow(given.minutes)
     for name in given.names:
-        for seed in given.seeds:
-            score(name, given.minutes, seed, given.tuned)
+        score(name, given.minutes, given.seeds)

@@ -35,7 +35,7 @@ def intersection(train, given):
     """With half its usual traffic, simulated in 3 steps a second. Its defaults are far slower."""
     limit = {} if given.limit is None else {"crashed": given.limit}
     kwargs = {"config": {"simulation_frequency": 3, "initial_vehicle_count": 5, "spawn_probability": 0.2}}
-    run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=15_000)
+    run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=35_000)
     result = marl.evaluate(run, episodes=400)
     crashes = result["info"]["crashed"]["sum"]
     return f"crashes in {crashes:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
@@ -103,7 +103,7 @@ if __name__ == "__main__":
     tasks = {task.__name__: task for task in (throttle, intersection, lock, mediocre, minari)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[7, 8, 9])
     parser.add_argument("--algo", default="mappo")
     parser.add_argument("--limit", type=float)
     parser.add_argument("--alone", action="store_true")

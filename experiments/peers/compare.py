@@ -3,8 +3,9 @@
 python experiments/peers/compare.py speed [TASK...]     one process at a time: run it on an idle machine
 python experiments/peers/compare.py score [LIBRARY...]  10 minutes each, two at a time
 python experiments/peers/compare.py vmas [SCENARIO...]  20 minutes of BenchMARL, and our config, on each of their seeds
+python experiments/peers/compare.py jaxmarl [TASK...]   JaxMARL on every core, and then our defaults in half its time
 
-Every process gets one thread. A speed is the median of the turns, and so is a ratio.
+Except against JaxMARL, every process gets one thread. A speed is the median of the turns, and so is a ratio.
 """
 
 import argparse
@@ -22,7 +23,8 @@ from marl.processes import ONE_THREAD
 HERE = Path(__file__).resolve().parent
 PEERS = {
     "machin": "machin==0.4.2 moviepy<2",
-    "sb3": "stable-baselines3==2.9.2 supersuit==3.11.0 gymnasium[box2d]==1.4.0 pettingzoo[sisl]==1.28.0",
+    "sb3": "stable-baselines3==2.9.2 supersuit==3.11.0 gymnasium[box2d]==1.4.0 pettingzoo[sisl]==1.28.0 "
+    "gymnasium-robotics==1.4.2 mpe2==1.2.0",
     "benchmarl": "benchmarl==1.5.2 torchrl==0.11.1 pettingzoo==1.24.3 Box2D==2.3.10 pygame pymunk<7 scipy vmas==1.5.2",
 }
 RACES = {  # the peer, what is counted, and how often the two take turns
@@ -35,7 +37,7 @@ RACES = {  # the peer, what is counted, and how often the two take turns
 
 
 def python_with(library):
-    if library == "marl":
+    if library in ("marl", "jaxmarl"):  # the second is among our extras
         return sys.executable
     folder, packages = Path("runs/peers", library).absolute(), f"torch==2.13.0 {PEERS[library]}"
     python, receipt = folder / "bin/python", folder / "installed.txt"
@@ -77,11 +79,23 @@ def vmas(scenario):
             print(f"{scenario}, {library}, seed {seed}: {words.format(**result)}", flush=True)
 
 
+def jaxmarl(task):
+    words = "{score:.4g} after {steps:,} steps and {seconds:.0f} s"
+    for seed in "123":
+        theirs = carry_out("jaxmarl", task, seed)
+        ours = carry_out("marl", task, seed, str(theirs["seconds"] / 2))
+        print(f"{task}, seed {seed}: JaxMARL {words.format(**theirs)}; marl {words.format(**ours)}", flush=True)
+        if task == "spread":
+            ratio = carry_out("marl", "spread_speed") * theirs["seconds"] / theirs["steps"]
+            print(f"With its networks, batches and epochs, marl makes {ratio:.2f} times its steps a second", flush=True)
+
+
 def main():
     measures = {
         "speed": (speed, RACES, 1),
         "score": (score, ["marl", "benchmarl", "sb3"], 2),
         "vmas": (vmas, ["balance", "navigation"], 2),
+        "jaxmarl": (jaxmarl, ["spread", "smax"], 1),
     }
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("what", choices=measures)

@@ -95,6 +95,31 @@ def vmas_score(scenario, seed):
     return {"score": work.vmas_score(scenario, act), "steps": run.steps, "minutes": minutes}
 
 
+def within(seconds, env, seed, **task):
+    """Starting up and the closing score take the rest of the time."""
+    start = time.perf_counter()
+    run = train(env, minutes=0.8 * float(seconds) / 60, seed=int(seed), gifs=False, quiet=True, **task)
+    return run, {"steps": run.steps, "seconds": time.perf_counter() - start}
+
+
+def spread(seed, seconds):
+    """On JaxMARL's own environment, so that the returns compare."""
+    run, facts = within(seconds, "jaxmarl/MPE_simple_spread_v3", seed)
+    return facts | {"score": marl.evaluate(run, episodes=500)["mean_return"]}
+
+
+def smax(seed, seconds):
+    run, facts = within(seconds, "jaxmarl/HeuristicEnemySMAX", seed, env_kwargs=work.SMAX)
+    return facts | {"score": marl.evaluate(run, episodes=500)["info"]["won"]["final"]}
+
+
+def spread_speed():
+    batches = {"fragments": True, "rollout_steps": 2048, "epochs": 4, "minibatches": 4}
+    cores = {"workers": 1, "copies": 128, "collect_ahead": True}
+    sizes = {"hidden": 64, "critic_hidden": 64}
+    return steps_a_second("marl/spread-v0", work.JAXMARL_STEPS // 4, algo="ppo", **batches, **cores, **sizes)
+
+
 if __name__ == "__main__":
     speeds = maddpg_update, td3_update, ppo_bipedal, mappo_multiwalker, maddpg_multiwalker
-    work.serve(*speeds, multiwalker_score, vmas_score)
+    work.serve(*speeds, multiwalker_score, vmas_score, spread, smax, spread_speed)

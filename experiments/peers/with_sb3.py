@@ -1,13 +1,17 @@
 """Stable-Baselines3's side of compare.py."""
 
+import pkgutil
 import time
+from functools import partial
 
+import gymnasium
 import numpy as np
 import pettingzoo
 import supersuit
 import work
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 
 def td3_update():
@@ -23,19 +27,35 @@ def ppo_bipedal():
     return work.BIPEDAL_STEPS / work.seconds(train)
 
 
-def multiwalker_score():
-    def make():
-        return pettingzoo.make("parallel", "sisl/multiwalker-v10")
+def trained(env, seed, minutes):
+    ppo = PPO("MlpPolicy", env)
+    ppo.set_random_seed(seed)
+    deadline = time.monotonic() + 60 * minutes
+    return ppo.learn(10**12, callback=lambda *_: time.monotonic() < deadline)
 
+
+def team_score(make, seed, minutes, episodes):
+    """Its agents share one policy."""
     copies = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(make()))
-    ppo = PPO("MlpPolicy", supersuit.concat_vec_envs_v1(copies, 1, base_class="stable_baselines3"))
-    ppo.env.seed = lambda seed: None  # SuperSuit's copies take no seed, so only the learner gets one
-    ppo.set_random_seed(0)
-    deadline = time.monotonic() + 60 * work.MINUTES
-    ppo.learn(10**12, callback=lambda *_: time.monotonic() < deadline)
-    score = work.score(make(), lambda observations: ppo.predict(np.stack(observations), deterministic=True)[0])
-    return {"score": score, "steps": ppo.num_timesteps // work.AGENTS}
+    agents = supersuit.concat_vec_envs_v1(copies, 1, base_class="stable_baselines3")
+    agents.seed = lambda seed: None  # SuperSuit's copies take no seed, so only the learner gets one
+    ppo = trained(agents, seed, minutes)
+    score = work.score(make(), lambda seen: ppo.predict(np.stack(seen), deterministic=True)[0], episodes)
+    return {"score": score, "steps": ppo.num_timesteps // agents.num_envs}
+
+
+def multiwalker_score():
+    return team_score(partial(pettingzoo.make, "parallel", "sisl/multiwalker-v10"), 0, work.MINUTES, work.EPISODES)
+
+
+def unseen_score(task, seed):
+    env, kwargs = work.UNSEEN[task]
+    if env in gymnasium.registry:
+        ppo = trained(env, int(seed), work.UNSEEN_MINUTES)
+        return float(evaluate_policy(ppo, make_vec_env(env), work.UNSEEN_EPISODES)[0])
+    make = pkgutil.resolve_name(env) if ":" in env else partial(pettingzoo.make, "parallel", env)
+    return team_score(partial(make, **kwargs), int(seed), work.UNSEEN_MINUTES, work.UNSEEN_EPISODES)["score"]
 
 
 if __name__ == "__main__":
-    work.serve(td3_update, ppo_bipedal, multiwalker_score)
+    work.serve(td3_update, ppo_bipedal, multiwalker_score, unseen_score)

@@ -17,6 +17,15 @@ VMAS_TASKS = {  # as BenchMARL has them; the rest of its arguments are VMAS's de
     "balance": {"max_steps": 100, "n_agents": 4},
     "navigation": {"max_steps": 100, "n_agents": 3, "shared_rew": False},
 }
+UNSEEN_MINUTES, UNSEEN_EPISODES = 1, 20
+MAMUJOCO = "gymnasium_robotics.envs.multiagent_mujoco.mamujoco_v1:parallel_env"
+UNSEEN = {
+    "pendulum": ("InvertedDoublePendulum-v5", {}),
+    "pusher": ("Pusher-v5", {}),
+    "ant": (MAMUJOCO, {"scenario": "Ant", "agent_conf": "4x2"}),
+    "line": ("mpe/simple_line-v2", {}),
+    "pursuit": ("sisl/pursuit-v6", {}),
+}
 
 
 def updates_a_second(update, count=16, repeats=10):
@@ -30,16 +39,16 @@ def seconds(work):
     return time.perf_counter() - start
 
 
-def score(env, act):
+def score(env, act, episodes=EPISODES):
     """The mean return per agent in a ParallelEnv. `act` maps a list of observations to a list of actions."""
     total = 0.0
-    for episode in range(EPISODES):
+    for episode in range(episodes):
         observations, _ = env.reset(seed=episode)
         while env.agents:
             actions = act([observations[agent] for agent in env.agents])
             observations, rewards, *_ = env.step(dict(zip(env.agents, actions, strict=True)))
             total += float(sum(rewards.values()))
-    return total / EPISODES / len(env.possible_agents)
+    return total / episodes / len(env.possible_agents)
 
 
 def vmas_score(scenario, act):

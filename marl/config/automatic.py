@@ -41,6 +41,7 @@ class Facts:
     is_sparse: bool
     is_fine_grained: bool  # continuous motion, in steps that are short and change little
     softened_fall: float | None  # a floor for rewards, if random play ends on a penalty that dwarfs the rest
+    is_brief_steering: bool  # in short episodes, things move with momentum, and every step is paid
     stepping: Literal["built in", "vectorised", "one by one"]
     step_seconds: float  # of one copy that steps on its own, and otherwise 0
     cores: int
@@ -168,6 +169,14 @@ def for_falls(floor: float) -> Choice:
     return Choice("Random play ends on a penalty that dwarfs every other reward", settings)
 
 
+def for_brief_steering(widens: bool) -> Choice:
+    """One step's reward says most of what an action was worth. Momentum averages out all but the widest noise."""
+    settings: dict[str, Any] = {"discount": 0.9, "gae_lambda": 0.2, "epochs": 4}
+    if widens:
+        settings |= {"initial_std": 2.5, "action_penalty": 0.01}
+    return Choice("Episodes are short, things move with momentum, and every step is paid", settings)
+
+
 def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     """Under PPO. Settings that were tuned together are left out together, if one of them was given."""
     if config.is_free("optimiser", "policy_lr"):
@@ -179,9 +188,13 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice("Its steps are short, and change little", {"action_repeat": 2})
     if facts.softened_fall is not None and config.is_free("reward_floor", "shaping_curve", "observation_bonus"):
         yield for_falls(facts.softened_fall)
+    # Policies that meet as rivals must have one distribution, or they could not exchange offers.
+    is_squashed = facts.is_continuous and config.is_free("distribution", "initial_std") and not config.opponent
+    if facts.is_brief_steering:
+        yield for_brief_steering(widens=is_squashed)
     if facts.is_sparse:
         yield for_sparse_rewards()
-    else:
+    elif not facts.is_brief_steering:
         rising = {"most_discount": 0.995} if "discount" in config.adjustable else {}
         yield Choice("Rewards come often, and a short horizon learns soonest", {"discount": 0.97, **rising})
     if "rollout_steps" in config.adjustable and config.is_free("fragments"):
@@ -189,8 +202,7 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         most = largest if config.adjustable >= {"epochs", "minibatches"} else None  # growth would change those
         settings = {"rollout_steps": 1024, "most_rollout_steps": most, "fragments": True, "epochs": epochs}
         yield Choice("Small rollouts learn soonest, and large ones most finely", settings)
-    # Policies that meet as rivals must have one distribution, or they could not exchange offers.
-    if facts.is_continuous and config.is_free("distribution", "initial_std") and not config.opponent:
+    if is_squashed:
         yield Choice("Actions are continuous and bounded", {"distribution": "squashed", "initial_std": 0.8})
     if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"}:
         yield Choice("Continuous actions tend to stop exploring too soon", {"most_entropy": 0.1})

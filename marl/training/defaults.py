@@ -101,7 +101,7 @@ def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: 
     could_be_sparse = is_ppo and not spec.has_claims and config.init_from is None and config.observation_bonus is None
     # A policy that it starts from, or meets, has its own pace. And a teacher does not fall.
     starts_afresh = config.init_from is None and config.imitate is None and not config.opponent
-    could_move = is_plain and len(learners) == 1 and starts_afresh and not (spec.layout.heads or spec.has_turns)
+    could_move = is_plain and len(learners) == 1 and starts_afresh and not spec.has_turns
     motion = motion_of(spec, config) if surveys and could_move else Motion()
     facts = _facts(spec, config, habits, surveys and could_be_sparse, motion)
 
@@ -141,6 +141,7 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
         is_sparse=could_be_sparse and not pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS),
         is_fine_grained=motion.is_fine_grained,
         softened_fall=motion.softened_fall,
+        is_brief_steering=motion.is_brief_steering,
         stepping=stepping,
         step_seconds=step_seconds,
         cores=usable_cores() if config.minutes else 1,

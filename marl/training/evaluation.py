@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from marl.config.automatic import SHARE_UNDER_LIMITS
 from marl.config.settings import Config, Environment
 from marl.envs.builtins import GAMES, STOCK
 from marl.envs.spec import EnvSpec
@@ -302,7 +303,8 @@ class Evaluator(Stateful):
             return UNLIMITED
         length = self._length or (steps / training_episodes if training_episodes else math.inf)
         if self._config.eval_share is None:
-            return Allowance(SHARE * (steps - self._last_step) + EXTRA_STEPS, length)
+            share = SHARE_UNDER_LIMITS if self._config.cost_limit else SHARE
+            return Allowance(share * (steps - self._last_step) + EXTRA_STEPS, length)
         return Allowance(ON_THE_WAY * self._shared_out(steps - self._last_step), length)
 
     def _closing_steps(self, steps: int) -> float:

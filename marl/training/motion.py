@@ -1,4 +1,4 @@
-"""What random play shows of a task with continuous actions: whether it moves smoothly, and how hard it falls."""
+"""What random play shows of a task: whether it moves smoothly, whether it has momentum, and how hard it falls."""
 
 import itertools
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ FEWEST_STEPS = 30  # in an episode that says anything of motion
 SHORT = 100  # steps, in an episode that needs a decision on every one
 SMOOTH = 0.5  # the correlation of a typical observed value with its next
 FAST = 50  # frames a second
+BRIEF = range(20, 51)  # steps, in an episode that shows momentum and yet needs little foresight
 # A softened penalty is still worse than so many ordinary steps, or it would pay to fall, and than so many deviations.
 ORDINARY_STEPS = 33
 LARGE_STEPS = 10
@@ -26,13 +27,16 @@ DWARFS = 10  # a fall's penalty is at least so many times that
 class Motion:
     is_fine_grained: bool = False  # its steps are short, and change little
     softened_fall: float | None = None  # a floor for its rewards, if its episodes end on a penalty that dwarfs the rest
+    is_brief_steering: bool = False  # in short episodes, things move with momentum, and every step is paid
 
 
 def motion_of(spec: EnvSpec, config: Config) -> Motion:
     episodes = _random_episodes(spec, config)
-    if min(map(len, episodes)) < FEWEST_STEPS:
-        return Motion()
     floor = _softened_fall(episodes)
+    if floor is None and _is_brief_steering(episodes[0]):
+        return Motion(is_brief_steering=True)
+    if spec.layout.heads or min(map(len, episodes)) < FEWEST_STEPS:
+        return Motion()
     could_be_long = floor is not None or len(episodes[0]) > SHORT
     is_fast = spec.fps >= FAST and spec.observation_layout.is_flat
     return Motion(could_be_long and is_fast and _is_smooth(episodes[0]), floor)
@@ -54,10 +58,28 @@ def _random_episodes(spec: EnvSpec, config: Config) -> list[list[Moment]]:
 
 
 def _is_smooth(moments: list[Moment]) -> bool:
-    values = np.array([moment.observations[0].ravel() for moment in moments], float)  # [step, value]
+    persistence = _persistence(_observed(moments))
+    return bool(persistence.size and np.median(persistence) > SMOOTH)
+
+
+def _is_brief_steering(moments: list[Moment]) -> bool:
+    """With momentum, a position's change foretells its next change. Not every observed value is a position."""
+    if len(moments) not in BRIEF or not all(moment.rewards.any() for moment in moments):
+        return False
+    persistence = _persistence(np.diff(_observed(moments), axis=0))
+    return bool(persistence.size and np.quantile(persistence, 0.75) > SMOOTH)
+
+
+def _observed(moments: list[Moment]) -> np.ndarray:
+    """[step, value]"""
+    return np.array([moment.observations[0].ravel() for moment in moments], float)
+
+
+def _persistence(values: np.ndarray) -> np.ndarray:
+    """For each column of [step, value] that varies: its correlation with itself a step later."""
     values = values[:, values.std(0) > 0]
     values = (values - values.mean(0)) / values.std(0)
-    return bool(values.size and np.median((values[1:] * values[:-1]).mean(0)) > SMOOTH)
+    return (values[1:] * values[:-1]).mean(0)
 
 
 def _softened_fall(episodes: list[list[Moment]]) -> float | None:

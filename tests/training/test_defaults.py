@@ -13,6 +13,7 @@ from gymnasium import spaces
 import marl
 from marl.algorithms import MAPPO
 from marl.config.files import read_toml
+from marl.config.settings import Config
 from marl.runs.job import LocalJob
 from marl.sweeps.plan import Plan
 from marl.sweeps.sweep import _checked
@@ -20,7 +21,7 @@ from marl.training.configuring import build_config
 from marl.training.console import Console
 from marl.training.defaults import settled
 from marl.training.episode_metrics import report
-from tests.helpers import make_config, rows, weights
+from tests.helpers import ROOT, make_config, rows, weights
 from tests.stage import BOX, Stage
 
 PAYING = "tests.training.test_defaults:paying"
@@ -199,6 +200,21 @@ def test_an_older_sweep_goes_on_as_its_first_run_did_where_rewards_were_sparse()
 def test_a_sweep_says_where_its_groups_differ_unasked(capsys):
     _checked(Plan.of({"env": paying, "grid": "algo=mappo,qmix", "steps": 1000}), Console(quiet=True))
     assert "also differ in --optimiser, --policy-lr" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "gae_lambda", "spread"),
+    [
+        ("marl/spread-v0", {"continuous_actions": True}, 0.2, 2.5),
+        ("marl/speaker-listener-v0", {}, 0.2, None),
+        ("marl/spread-v0", {"continuous_actions": True, "max_cycles": 200}, 0.9, 0.8),
+        ("envs/meet.py:make_env", {}, 0.9, 0.8),  # an action sets a speed, so there is no momentum
+    ],
+)
+def test_only_brief_steering_with_momentum_gets_short_credit_and_wide_noise(env, kwargs, gae_lambda, spread):
+    config, _ = settled(build_config({"env": env.replace("envs/", f"{ROOT}/envs/"), "env_kwargs": kwargs}), [])
+    assert config.algo_flags["gae_lambda"] == gae_lambda
+    assert config.initial_std == (spread or Config.initial_std)
 
 
 @pytest.mark.slow

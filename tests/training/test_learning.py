@@ -76,6 +76,14 @@ def test_levers_needs_talk(train):
 
 
 @pytest.mark.long
+def test_levers_needs_talk_under_masac_too(train):
+    assert train("marl/levers-v0", algo="masac", steps=100_000).mean_return >= 0.9
+    assert (
+        train("marl/levers-v0", algo="masac", steps=100_000, rounds=0, eval_episodes=4000).mean_return <= 0.674 + 0.01
+    )
+
+
+@pytest.mark.long
 def test_levers_needs_talk_under_qmix_too(train):
     settings = {"algo": "qmix", "copies": 500, "history": 0, "policy_lr": 3e-3, "critic_hidden": 32, "epsilon": 0.02}
     settings |= {"update_ratio": 0.025, "batch_size": 256, "replay_size": 5000}  # old conventions mislead
