@@ -2,6 +2,7 @@
 
 python experiments/shipping.py throttle --algo ppo --limit 1    against the best within that limit
 python experiments/shipping.py intersection --limit 0.2         highway-env's, with that limit on crashes, or with none
+python experiments/shipping.py highway --limit 0.1              the same, on its highway
 python experiments/shipping.py lock [--alone]                   from its teacher; or by reward, in ten times the steps
 python experiments/shipping.py mediocre --algo ppo              Pendulum, from a controller that is slow and rough
 python experiments/shipping.py minari                           Pendulum, from a dataset of a better controller alone
@@ -31,14 +32,24 @@ def throttle(train, given):
     return f"{cost / given.limit:.1%} of the limit, and {result['mean_return'] / best:.1%} of the best return"
 
 
-def intersection(train, given):
-    """With half its usual traffic, simulated in 3 steps a second. Its defaults are far slower."""
+def driving(env, config, steps, train, given):
+    """With half the usual cars, simulated in 3 steps a second. highway-env's defaults are far slower."""
     limit = {} if given.limit is None else {"crashed": given.limit}
-    kwargs = {"config": {"simulation_frequency": 3, "initial_vehicle_count": 5, "spawn_probability": 0.2}}
-    run = train("highway_env:intersection-v2", env_kwargs=kwargs, cost_limit=limit, steps=35_000)
+    kwargs = {"config": {"simulation_frequency": 3, **config}}
+    run = train(f"highway_env:{env}", env_kwargs=kwargs, cost_limit=limit, steps=steps)
     result = marl.evaluate(run, episodes=400)
     crashes = result["info"]["crashed"]["sum"]
     return f"crashes in {crashes:.1%} of new episodes, and a return of {result['mean_return']:.2f}"
+
+
+def intersection(train, given):
+    return driving("intersection-v2", {"initial_vehicle_count": 5, "spawn_probability": 0.2}, 35_000, train, given)
+
+
+def highway(train, given):
+    """Only speed is paid, for 10 seconds."""
+    only_speed = {"collision_reward": 0, "right_lane_reward": 0}
+    return driving("highway-fast-v0", {"vehicles_count": 10, "duration": 10, **only_speed}, 20_000, train, given)
 
 
 def lock(train, given):
@@ -100,7 +111,7 @@ def minari(train, given):
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (throttle, intersection, lock, mediocre, minari)}
+    tasks = {task.__name__: task for task in (throttle, intersection, highway, lock, mediocre, minari)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--seeds", type=int, nargs="+", default=[7, 8, 9])

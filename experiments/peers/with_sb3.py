@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 import gymnasium
+import mpe2  # noqa: F401  (it registers its ids)
 import numpy as np
 import pettingzoo
 import supersuit

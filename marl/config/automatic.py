@@ -219,8 +219,8 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
         workers = min(facts.cores, MOST_WORKERS[facts.stepping])
         threads = {"threads": workers} if facts.stepping == "built in" else {}  # there updates take most of the time
         yield Choice(f"The budget is in minutes, and there are {facts.cores} cores", {"workers": workers, **threads})
-    is_in_a_hurry = is_timed and workers > 0 and facts.stepping != "built in"
-    if is_in_a_hurry and can_collect_ahead:
+    is_in_a_hurry = is_timed and facts.stepping != "built in"
+    if is_in_a_hurry and workers > 0 and can_collect_ahead:
         yield Choice("Workers would wait for each update", {"collect_ahead": True})
 
     is_slow = facts.step_seconds > SLOW_STEP
@@ -229,5 +229,5 @@ def for_speed(config: Config, facts: Facts, can_collect_ahead: bool, has_fragmen
         copies = round(min(COPIES[facts.stepping], max(affordable, Config.copies)) / max(workers, 1))
         yield Choice("Copies share each pass through the policy", {"copies": max(copies, FEWEST_IN_A_WORKER)})
     if is_slow or is_in_a_hurry:
-        reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Workers wait for each evaluation"
+        reason = f"A step takes {1000 * facts.step_seconds:.2g} ms" if is_slow else "Evaluations use up the minutes"
         yield Choice(reason, {"eval_share": SHARE_UNDER_LIMITS if config.cost_limit else EVALUATION_SHARE})
