@@ -159,7 +159,7 @@ def test_threads_and_padding_change_no_update(monkeypatch):
         return [[row[name] for name in sorted(row)] for row in learner.learn(trajectory, next_inputs)][1:]
 
     padded, threaded = metrics(), metrics(threads=3)
-    monkeypatch.setattr("marl.algorithms.ppo.rounded_up", int)
+    monkeypatch.setattr("marl.algorithms.ppo_batches.rounded_up", int)
     np.testing.assert_allclose([padded, threaded], [metrics()] * 2, rtol=1e-3, atol=1e-5)
 
 
