@@ -76,11 +76,12 @@ def visit(page, address):
     def report(what, work, condition):
         start = time.perf_counter()
         work()
-        page.wait_for_function(f"() => {condition}")
+        page.wait_for_function(f"() => {condition}", timeout=0)
         print(f"{what} in {time.perf_counter() - start:.2f} s.")
 
     is_listed = "document.querySelector('#episodes tbody tr') && curves.charts.length"
     report("The page opens", lambda: page.goto(address), is_listed)
+    report("It has read the whole log", lambda: None, "!isPartial")
     by_return = page.get_by_role("button", name="return", exact=True)
     report("It sorts", by_return.click, "document.querySelector('th[aria-sort=ascending]')")
     report("An episode plays", page.locator("button.link").first.click, "player.step > 0")

@@ -21,7 +21,7 @@ from marl.viz.report.record import as_text
 class BrowsedRun:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.tables = {kind: EpisodeTable(folder / f"{table}.jsonl") for kind, table in TABLES.items()}
+        self._tables = {kind: EpisodeTable(folder / f"{table}.jsonl") for kind, table in TABLES.items()}
 
     def overview(self) -> dict[str, Any]:
         problems = []
@@ -40,9 +40,9 @@ class BrowsedRun:
         }
 
     def episodes(self, kind: str, sort: str, descending: bool, filters: Mapping, first: int) -> dict[str, Any]:
-        if kind not in self.tables:
-            raise UsageError(f"Episodes are of {' or '.join(self.tables)}, not of {kind}.")
-        page = self.tables[kind].page(sort, descending, filters, first)
+        if kind not in self._tables:
+            raise UsageError(f"Episodes are of {' or '.join(self._tables)}, not of {kind}.")
+        page = self._tables[kind].page(sort, descending, filters, first)
         rows = page["rows"] = [row for row in page["rows"] if "episode" in row]
         are_recorded = Shelf(self._folder).has(kind, [int(row["episode"]) for row in rows])
         for row, is_recorded in zip(rows, are_recorded, strict=True):

@@ -142,7 +142,6 @@ def serving(folders: Sequence[Path], projector: Projector, port: int = 0) -> Ite
     runs = by_name(list(map(existing, folders)))
     if not runs:
         raise UsageError("That sweep has no runs yet.")
-    next(iter(runs.values())).tables["training"].refresh()  # which the page shows first
     try:
         listener = socket.create_server((HOST, port))
     except OSError as error:

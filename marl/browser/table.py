@@ -11,7 +11,7 @@ import numpy as np
 from marl.errors import UsageError
 from marl.runs.logs import MALFORMED
 
-BLOCK = 2**22  # bytes that are parsed at once
+BLOCK = 2**23  # bytes that are read for one page, so that a long log keeps nobody waiting
 PAGE = 25  # rows
 ALWAYS = ("episode", "step", "length", "return")
 SOMETIMES = ("seed", "closing")
@@ -40,18 +40,16 @@ class EpisodeTable:
                 "columns": list(self._columns),
                 "words": {name: list(words) for name, words in self._words.items()},
                 "rows": [self._row(row) for row in order[first : first + PAGE].tolist()],
+                "is_partial": self._is_partial,
                 "problems": self._problems(),
             }
-
-    def refresh(self) -> None:
-        with self._lock:
-            self._follow()
 
     def _start_over(self) -> None:
         self._columns: dict[str, np.ndarray] = {}
         self._words: dict[str, dict[str, int]] = {name: {} for name in WORDS}
         self._count = self._damaged = self._read_to = 0
         self._last_line = b""
+        self._is_partial = False
         self._failure = ""
 
     def _follow(self) -> None:
@@ -63,13 +61,12 @@ class EpisodeTable:
                 if file.read(len(self._last_line)) != self._last_line:  # a resumed run has dropped some rows
                     self._start_over()
                     file.seek(0)
-                blocks = []
-                while lines := [line for line in file.readlines(BLOCK) if line.endswith(b"\n")]:
-                    blocks += self._blocks_of(lines)
+                if lines := [line for line in file.readlines(BLOCK) if line.endswith(b"\n")]:
+                    self._append(self._blocks_of(lines))
                     self._read_to += sum(map(len, lines))
                     self._last_line = lines[-1]
-                    file.seek(self._read_to)
-                self._append(blocks)
+                file.seek(self._read_to)
+                self._is_partial = file.readline().endswith(b"\n")
         except OSError as error:
             self._start_over()
             self._failure = f"{self._path.name} cannot be read: {error.strerror}."
@@ -137,4 +134,5 @@ class EpisodeTable:
 
     def _problems(self) -> list[str]:
         damaged = f"Damaged lines of {self._path.name} are left out: {self._damaged:,}."
-        return list(filter(None, [self._failure, damaged * bool(self._damaged)]))
+        partial = f"{self._path.name} is still being read. These are among its first {self._count:,} episodes."
+        return list(filter(None, [self._failure, damaged * bool(self._damaged), partial * self._is_partial]))

@@ -51,6 +51,15 @@ def worst_first(episodes):
     return [str(row["episode"]) for row in sorted(episodes, key=lambda row: row["return"])][:25]
 
 
+def test_a_long_log_is_shown_in_part_at_once_and_then_whole(page, serve, relay, monkeypatch):
+    monkeypatch.setattr("marl.browser.table.BLOCK", 2000)
+    page.goto(serve(relay))
+    expect(page.get_by_text("is still being read")).to_be_visible()
+    page.get_by_role("button", name="return", exact=True).click()
+    expect(page.get_by_text("is still being read")).to_be_hidden()
+    expect(listed(page)).to_have_text(worst_first(rows(relay, "episodes")))
+
+
 def test_the_table_sorts_and_filters_and_a_dip_leads_to_its_episodes(page, serve, relay):
     logged = rows(relay, "episodes")
     page.goto(serve(relay))

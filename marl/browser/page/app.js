@@ -2,7 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 3000; // while a run is still training
-const WAIT_MS = 60; // between requests for the scenes of an episode that is still being drawn
+const WAIT_MS = 60; // between requests for more of an episode that is being drawn, or of a log that is being read
 const byId = (id) => document.getElementById(id);
 const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
 
@@ -104,11 +104,13 @@ async function showRun() {
 }
 
 let shownPage = "";
+let isPartial = false; // the server reads more of a long log with each request
 
 async function showEpisodes() {
   const query = tableQuery(view);
   try {
     const page = await data("episodes", query);
+    isPartial = page.is_partial;
     const wanted = JSON.stringify([page, query, view.play]);
     if (JSON.stringify(query) === JSON.stringify(tableQuery(view)) && wanted !== shownPage) {
       shownPage = wanted;
@@ -116,6 +118,7 @@ async function showEpisodes() {
     }
   } catch (error) {
     shownPage = "";
+    isPartial = false;
     fill(byId("episodes"), notices([error.message]));
   }
 }
@@ -205,9 +208,11 @@ async function start() {
   addEventListener("popstate", follow);
   follow();
   while (true) {
-    await pause(REFRESH_MS);
+    await pause(isPartial ? WAIT_MS : REFRESH_MS);
     const isTyping = document.activeElement.matches("#finder input, #finder select");
-    if (!(overviews.get(view.run)?.is_finished || isTyping)) await Promise.all([showRun(), showEpisodes()]);
+    if (isTyping) continue;
+    if (isPartial) await showEpisodes();
+    else if (!overviews.get(view.run)?.is_finished) await Promise.all([showRun(), showEpisodes()]);
   }
 }
 
