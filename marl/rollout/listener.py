@@ -15,6 +15,8 @@ from marl.viz.trace import overhear
 
 NOT_HEARD = -1
 SAVED_UP = 0.1  # the share of a run's room that can be used at once
+# Hearing one copy takes nearly as long as hearing many. So once its room is spent, it waits for this share.
+WORTH_HEARING = 0.05
 FIRST_GUESS = 4000  # bytes for each agent in an episode
 LEAST_COST = 1000  # bytes that an episode counts for, since each also takes time
 MOST_IN_AN_EPISODE = 2**23  # bytes
@@ -33,6 +35,7 @@ class Listener:
         self._room = room
         self._most_saved = room * (SAVED_UP if has_progress else 1)
         self._saved = self._most_saved
+        self._is_saving = False
         self._progress = 0.0
         self._usual_cost = float(FIRST_GUESS * len(actor.spec.agents))
         self._row_bytes = len(actor.spec.agents) * actor.spec.observation_layout.nbytes
@@ -50,7 +53,8 @@ class Listener:
             self._progress = progress
 
     def begin(self, copies: np.ndarray) -> None:
-        heard = copies[: math.ceil(min(max(self._saved / self._usual_cost, 0), len(copies)))]
+        self._is_saving = self._saved <= (WORTH_HEARING * self._room if self._is_saving else 0)
+        heard = copies[: 0 if self._is_saving else math.ceil(min(self._saved / self._usual_cost, len(copies)))]
         self._saved -= len(heard) * self._usual_cost
         self.tickets[copies] = NOT_HEARD
         self.tickets[heard] = self._count + np.arange(len(heard))

@@ -46,7 +46,7 @@ def check_of(leaves: Sequence[np.ndarray]) -> np.ndarray:
     for leaf in leaves:
         if leaf.size:
             words = np.ascontiguousarray(leaf).reshape(len(leaf), -1).view(f"u{min(leaf.itemsize, 4)}")
-            total += words @ _odd_numbers(words.shape[1])
+            total += np.einsum("rw,w->r", words, _odd_numbers(words.shape[1]))  # for integers, twice as fast as @
     return ((total * np.uint32(0x9E3779B1)) >> 24).astype(np.uint8)
 
 
