@@ -11,7 +11,7 @@ import numpy as np
 from marl.errors import UsageError
 from marl.runs.logs import MALFORMED
 
-BLOCK = 2**23  # bytes that are read for one page, so that a long log keeps nobody waiting
+BLOCK = 2**22  # bytes that are read for one page, so that a long log keeps nobody waiting
 PAGE = 25  # rows
 ALWAYS = ("episode", "step", "length", "return")
 SOMETIMES = ("seed", "closing")
