@@ -29,6 +29,7 @@ FEWEST_IN_A_WORKER = 4
 MOST_WORKERS = {"built in": 4, "vectorised": 4, "one by one": 8}  # more would each have too few copies
 SLOW_STEP = 2e-3  # seconds
 EVALUATION_SHARE = 0.08
+FADING = [[0.3, 1.0], [0.6, 0.9], [0.85, 0.6], [1.0, 0.0]]  # how much of a floor applies, over the budget
 SHARE_UNDER_LIMITS = 0.5  # a few episodes cannot tell whether a limit is kept
 
 
@@ -37,6 +38,7 @@ class Facts:
     """What a new run can see of its task and its machine."""
 
     are_alike: bool  # several agents share one policy, and a centralised critic
+    is_one_body: bool  # agents that could share a policy are the limbs of one robot
     is_continuous: bool  # some action is
     is_sparse: bool
     is_fine_grained: bool  # continuous motion, in steps that are short and change little
@@ -162,10 +164,15 @@ def for_sparse_rewards() -> Choice:
     return Choice(f"Random play is paid on under {TRIAL_REWARDS} of {TRIAL_STEPS:,} steps", settings)
 
 
-def for_falls(floor: float) -> Choice:
-    """A team that fears a fall from the start learns to stand still. By the end, the penalty is whole again."""
-    curve = [[0.3, 1.0], [0.6, 0.9], [0.85, 0.6], [1.0, 0.0]]
-    settings = {"reward_floor": floor, "shaping_curve": curve, "most_discount": None, "gae_lambda": 0.8}
+def for_falls(config: Config, floor: float) -> Choice:
+    """A team that fears a fall from the start learns to stand still. By the end, the penalty is whole again.
+
+    A short horizon values speed over safety, and lasting noise keeps the team from settling on its first gait.
+    """
+    settings = {"reward_floor": floor, "shaping_curve": FADING, "discount": 0.955, "most_discount": None}
+    settings |= {"gae_lambda": 0.85, "clip": 0.3}
+    if config.is_free("entropy", "entropy_schedule"):
+        settings |= {"entropy": 0.035, "entropy_schedule": "linear"}
     return Choice("Random play ends on a penalty that dwarfs every other reward", settings)
 
 
@@ -182,12 +189,14 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.is_free("optimiser", "policy_lr"):
         settings = {"optimiser": "soap", "policy_lr": 3e-3, "critic_lr": 3e-3, "most_kl": 0.04}
         yield Choice("One team learns, and can take bold steps while they stay safe", settings)
-    if facts.are_alike and config.is_free("swarm_critic", "critic"):
+    if facts.is_one_body and config.is_free("share_parameters", "agent_ids"):
+        yield Choice("The agents seem to be different limbs of one body", {"share_parameters": False})
+    elif facts.are_alike and config.is_free("swarm_critic", "critic"):
         yield Choice("The agents are alike", {"pooled_critic": True})
     if facts.is_fine_grained and facts.stepping != "vectorised":  # whose copies cannot wait for each other
         yield Choice("Its steps are short, and change little", {"action_repeat": 2})
     if facts.softened_fall is not None and config.is_free("reward_floor", "shaping_curve", "observation_bonus"):
-        yield for_falls(facts.softened_fall)
+        yield for_falls(config, facts.softened_fall)
     # Policies that meet as rivals must have one distribution, or they could not exchange offers.
     is_squashed = facts.is_continuous and config.is_free("distribution", "initial_std") and not config.opponent
     if facts.is_brief_steering:
@@ -204,7 +213,7 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice("Small rollouts learn soonest, and large ones most finely", settings)
     if is_squashed:
         yield Choice("Actions are continuous and bounded", {"distribution": "squashed", "initial_std": 0.8})
-    if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"}:
+    if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"} and facts.softened_fall is None:
         yield Choice("Continuous actions tend to stop exploring too soon", {"most_entropy": 0.1})
 
 

@@ -137,6 +137,7 @@ def _facts(spec: EnvSpec, config: Config, habits: list[Habits], could_be_sparse:
     stays_on_a_gpu = config.device != "cpu" and stepping != "one by one"
     return Facts(
         are_alike=len(AgentGroups.of(spec, config)) == 1 < len(spec.agents) and algorithm_of(config).centralised,
+        is_one_body=motion.is_one_body and len(AgentGroups.of(spec, config)) < len(spec.agents),
         is_continuous=bool(spec.layout.continuous),
         is_sparse=could_be_sparse and not pays_often(spec, config, TRIAL_REWARDS, TRIAL_STEPS),
         is_fine_grained=motion.is_fine_grained,

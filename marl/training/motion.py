@@ -1,4 +1,4 @@
-"""What random play shows of a task: whether it moves smoothly, whether it has momentum, and how hard it falls."""
+"""What random play shows of a task: how it moves, how hard it falls, and whether its agents are one body."""
 
 import itertools
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ BRIEF = range(20, 51)  # steps, in an episode that shows momentum and yet needs 
 ORDINARY_STEPS = 33
 LARGE_STEPS = 10
 DWARFS = 10  # a fall's penalty is at least so many times that
+SOFTEST = 1 / 16  # of that penalty. With less, walkers learn to dive forwards.
+IN_COMMON = 0.25  # the share of what a limb observes that every other limb observes too
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Motion:
     is_fine_grained: bool = False  # its steps are short, and change little
     softened_fall: float | None = None  # a floor for its rewards, if its episodes end on a penalty that dwarfs the rest
     is_brief_steering: bool = False  # in short episodes, things move with momentum, and every step is paid
+    is_one_body: bool = False  # in long episodes, the agents feel much the same motion, and get one reward
 
 
 def motion_of(spec: EnvSpec, config: Config) -> Motion:
@@ -39,7 +42,11 @@ def motion_of(spec: EnvSpec, config: Config) -> Motion:
         return Motion()
     could_be_long = floor is not None or len(episodes[0]) > SHORT
     is_fast = spec.fps >= FAST and spec.observation_layout.is_flat
-    return Motion(could_be_long and is_fast and _is_smooth(episodes[0]), floor)
+    return Motion(
+        is_fine_grained=could_be_long and is_fast and _is_smooth(episodes[0]),
+        softened_fall=floor,
+        is_one_body=len(spec.agents) > 1 and len(episodes[0]) > SHORT and _is_one_body(episodes[0]),
+    )
 
 
 def _random_episodes(spec: EnvSpec, config: Config) -> list[list[Moment]]:
@@ -70,6 +77,15 @@ def _is_brief_steering(moments: list[Moment]) -> bool:
     return bool(persistence.size and np.quantile(persistence, 0.75) > SMOOTH)
 
 
+def _is_one_body(moments: list[Moment]) -> bool:
+    """Limbs may list the same values in different places."""
+    if any(np.ptp(moment.rewards) for moment in moments):
+        return False
+    observed = _observed(moments).reshape(len(moments), len(moments[0].rewards), -1)  # [step, agent, value]
+    first, *others = ({series.tobytes() for series in own.T if np.ptp(series)} for own in observed.swapaxes(0, 1))
+    return len(first.intersection(*others)) > IN_COMMON * len(first)
+
+
 def _observed(moments: list[Moment]) -> np.ndarray:
     """[step, value]"""
     return np.array([moment.observations[0].ravel() for moment in moments], float)
@@ -89,4 +105,6 @@ def _softened_fall(episodes: list[list[Moment]]) -> float | None:
     if not (finals and ordinary.any()):
         return None
     floor = ORDINARY_STEPS * min(ordinary.mean(), 0) - LARGE_STEPS * ordinary.std()
-    return float(f"{floor:.2g}") if max(finals) < DWARFS * floor < 0 else None
+    if not max(finals) < DWARFS * floor < 0:
+        return None
+    return float(f"{min(floor, SOFTEST * max(finals)):.2g}")

@@ -6,9 +6,11 @@ import threading
 import time
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 import marl
 from marl.algorithms import MAPPO
@@ -26,6 +28,43 @@ from tests.stage import BOX, Stage
 
 PAYING = "tests.training.test_defaults:paying"
 GAME = "marl/rendezvous-v0"
+
+
+class Limbs(ParallelEnv):
+    """Each observes four values. The first limb lists those that all feel first, and the second lists them last."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ["front", "back"]  # noqa: RUF012
+
+    def __init__(self, felt_by_all=2, has_one_reward=True, length=200):
+        self.felt_by_all = felt_by_all
+        self.has_one_reward = has_one_reward
+        self.length = length
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (4,))
+
+    def action_space(self, agent):
+        return BOX
+
+    def reset(self, seed=None, options=None):
+        self.rng = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self.steps = 0
+        return self.observations(), {agent: {} for agent in self.agents}
+
+    def observations(self):
+        front, back = self.rng.random((2, 4), np.float32)
+        back[: self.felt_by_all] = front[: self.felt_by_all]
+        return {"front": front, "back": back[::-1].copy()}
+
+    def step(self, actions):
+        self.steps += 1
+        is_over = self.steps == self.length
+        self.agents = [] if is_over else self.agents
+        rewards = {"front": 1.0, "back": 1.0 if self.has_one_reward else 2.0}
+        infos = {agent: {} for agent in rewards}
+        return self.observations(), rewards, dict.fromkeys(rewards, False), dict.fromkeys(rewards, is_over), infos
 
 
 def paying(every=1, continuous=False, length=1000, seconds=0):
@@ -232,4 +271,20 @@ def test_only_fine_grained_motion_repeats_actions_and_only_a_hard_fall_is_soften
     config, _ = settled(build_config({"env": env, **given}), [])
     assert config.action_repeat == repeat and (config.reward_floor is not None) == is_softened
     if is_softened:
-        assert -5 < config.reward_floor < -0.5 and config.shaping_curve[-1] == [1, 0]
+        assert -7 < config.reward_floor < -6 and config.shaping_curve[-1] == [1, 0]  # a fall costs 100 to 110
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "shares"),
+    [
+        ({}, {}, False),
+        ({}, {"share_parameters": True}, True),
+        ({}, {"agent_ids": True}, True),
+        ({"felt_by_all": 0}, {}, True),
+        ({"has_one_reward": False}, {}, True),
+        ({"length": 100}, {}, True),
+    ],
+)
+def test_only_the_limbs_of_one_body_get_weights_of_their_own(body, given, shares):
+    config, _ = settled(build_config({"env": Limbs, "env_kwargs": body, **given}), [])
+    assert config.share_parameters == config.pooled_critic == shares
