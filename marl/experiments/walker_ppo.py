@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from marl.cli import run_preset
+from marl.config.automatic import FADING
 from marl.processes import cores_for_a_preset
 
 _CORES = cores_for_a_preset()
@@ -15,34 +16,35 @@ _PRESET = {
     "minutes": 10,
     "workers": _CORES,
     "threads": _CORES,
-    "copies": 128 // _CORES,
-    # Little more than one early episode in each copy: restarting copies would keep the others waiting.
-    "rollout_steps": 10_000,
+    "copies": 256 // _CORES,
+    "fragments": True,
+    "rollout_steps": 16_384,
     "rounds": 1,
     "message_size": 4,
     "action_repeat": 2,
     "distribution": "squashed",
     "initial_std": 0.8,
-    "epochs": 2,
-    "minibatches": 12,
+    "epochs": 1,  # a new step costs little more than a second look at an old one
+    "minibatches": 8,
     "clip": 0.3,
     # A short horizon values speed over safety. With a longer one, the team settles for a slow gait.
-    "discount": 0.975,
-    "gae_lambda": 0.8,
+    "discount": 0.955,
+    "gae_lambda": 0.85,
     "optimiser": "soap",
-    "policy_lr": 3e-3,
+    "policy_lr": 5e-3,
     "critic_lr": 3e-3,
     "pooled_critic": True,
-    "critic_hidden": 96,
+    "critic_hidden": 64,
     "entropy": 0.035,
     "entropy_schedule": "linear",
-    "action_penalty": 0.002,
-    "observation_bonus": "marl.tasks.gait:running_form",
+    "action_penalty": 0.001,
+    # A team that fears a fall from the start learns to stand still.
+    "reward_floor": -7,
+    "shaping_curve": FADING,
     "reward_scale": 0.1,
-    "gif_every": 6000,
+    "gif_every": 25_000,
 }
-# Playing thousands of episodes out would leave most copies waiting, and give few batches.
-_ON_GPU = {"workers": 0, "threads": 1, "copies": 8192, "rollout_steps": 120_000, "fragments": True, "gif_every": 50_000}
+_ON_GPU = {"workers": 0, "threads": 1, "copies": 8192, "rollout_steps": 120_000, "gif_every": 50_000}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
