@@ -3,7 +3,7 @@
 python experiments/defaults.py score NAME... [--minutes 2] [--seeds 1 2 3]
     On the task of experiments/NAME.toml: the closing scores of random play, the defaults and that config.
 
-python experiments/defaults.py slow [--minutes 2]
+python experiments/defaults.py slow [--minutes 2] [--seeds 1 2 3]
     Training on knights-archers-zombies, against the bare environment on the same cores.
 """
 
@@ -87,11 +87,11 @@ class Stopwatch(marl.Callback):
         self.finished = time.perf_counter()
 
 
-def slow(minutes):
+def slow(minutes, seed):
     """The bare environment is timed before and after, since a machine's speed drifts."""
     before = bare_on_every_core()
     with tempfile.TemporaryDirectory() as folder:
-        run, row = trained(folder, env=SLOW, minutes=minutes, callbacks=[watch := Stopwatch()])
+        run, row = trained(folder, env=SLOW, minutes=minutes, seed=seed, callbacks=[watch := Stopwatch()])
         ended = time.perf_counter()
     bare = (before + bare_on_every_core()) / 2
     rate = run.steps / (watch.finished - watch.started - row["time/evaluate_s"])
@@ -108,6 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     given = parser.parse_args()
     if given.what == "slow":
-        slow(given.minutes)
+        for seed in given.seeds:
+            slow(given.minutes, seed)
     for name in given.names:
         score(name, given.minutes, given.seeds)

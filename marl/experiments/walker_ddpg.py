@@ -42,8 +42,7 @@ _PRESET = {
     "observation_bonus": "marl.tasks.gait:running_form",
     "reward_floor": -30,
     "reward_scale": 0.1,
-    "eval_gifs": True,
-    "gif_every": 50_000,  # few, since copies that explore mostly fall
+    "eval_gifs": True,  # and none of training, since copies that explore mostly fall
 }
 _ON_GPU = {
     "workers": 0,
@@ -54,7 +53,6 @@ _ON_GPU = {
     "update_ratio": 1 / 1024,
     "batch_size": 1024,
     "replay_size": 1_000_000,
-    "gif_every": 250_000,
 }
 
 

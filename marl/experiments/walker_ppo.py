@@ -44,7 +44,15 @@ _PRESET = {
     "reward_scale": 0.1,
     "gif_every": 25_000,
 }
-_ON_GPU = {"workers": 0, "threads": 1, "copies": 8192, "rollout_steps": 120_000, "gif_every": 50_000}
+_ON_GPU = {
+    "workers": 0,
+    "threads": 1,
+    "copies": 8192,
+    "rollout_steps": 120_000,
+    "epochs": 2,  # there are few rollouts of that size
+    "minibatches": 12,
+    "gif_every": 50_000,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

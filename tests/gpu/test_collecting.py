@@ -236,7 +236,7 @@ def test_a_gpu_collects_only_where_there_are_many_copies(train, standin, monkeyp
 @pytest.mark.parametrize("preset", [walker_ppo, walker_ddpg])
 def test_a_preset_takes_thousands_of_copies_and_its_run_leaves_gifs(gpu, monkeypatch, tmp_path, capsys, preset):
     flags = f"--device {gpu.name} --steps 48 --rollout-steps 16 --minibatches 2 --warmup 16 --update-every 16 --quiet"
-    flags += " --update-ratio 0.1 --batch-size 8 --episode-limit 4 --eval-episodes 1 --eval-every 1000"
+    flags += " --update-ratio 0.1 --batch-size 8 --episode-limit 4 --eval-episodes 1 --eval-every 1000 --gif-every 1000"
     assert preset.main([*flags.split(), "--copies=4", f"--out={tmp_path}"]) == 0
     assert saved_config(tmp_path).workers == 0 and list(tmp_path.glob("gifs/ep*.gif"))
     assert "slower" not in capsys.readouterr().err
