@@ -29,8 +29,8 @@ FEWEST_IN_A_WORKER = 4
 MOST_WORKERS = {"built in": 4, "vectorised": 4, "one by one": 8}  # more would each have too few copies
 SLOW_STEP = 2e-3  # seconds
 EVALUATION_SHARE = 0.08
-FADING = [[0.3, 1.0], [0.6, 0.9], [0.85, 0.6], [1.0, 0.0]]  # how much of a floor applies, over the budget
 SHARE_UNDER_LIMITS = 0.5  # a few episodes cannot tell whether a limit is kept
+FADING = [[0.3, 1.0], [0.6, 0.9], [0.85, 0.6], [1.0, 0.0]]  # how much of a floor applies, over the budget
 
 
 @dataclass(frozen=True)
@@ -195,8 +195,9 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice("The agents are alike", {"pooled_critic": True})
     if facts.is_fine_grained and facts.stepping != "vectorised":  # whose copies cannot wait for each other
         yield Choice("Its steps are short, and change little", {"action_repeat": 2})
-    if facts.softened_fall is not None and config.is_free("reward_floor", "shaping_curve", "observation_bonus"):
-        yield for_falls(config, facts.softened_fall)
+    floor = facts.softened_fall if config.is_free("reward_floor", "shaping_curve", "observation_bonus") else None
+    if floor is not None:
+        yield for_falls(config, floor)
     # Policies that meet as rivals must have one distribution, or they could not exchange offers.
     is_squashed = facts.is_continuous and config.is_free("distribution", "initial_std") and not config.opponent
     if facts.is_brief_steering:
@@ -213,7 +214,7 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice("Small rollouts learn soonest, and large ones most finely", settings)
     if is_squashed:
         yield Choice("Actions are continuous and bounded", {"distribution": "squashed", "initial_std": 0.8})
-    if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"} and facts.softened_fall is None:
+    if facts.is_continuous and config.adjustable >= {"entropy", "entropy_schedule"} and floor is None:
         yield Choice("Continuous actions tend to stop exploring too soon", {"most_entropy": 0.1})
 
 

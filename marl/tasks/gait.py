@@ -28,7 +28,7 @@ def good_form(observations: Array) -> Array:
 
 
 def running_form(observations: Array) -> Array:
-    """Return the presets' bonus.
+    """Return the bonus of `walker_ddpg`.
 
     It is like `good_form`, but charges a slow walker for shuffling along in the splits.
     """

@@ -21,7 +21,7 @@ BRIEF = range(20, 51)  # steps, in an episode that shows momentum and yet needs 
 ORDINARY_STEPS = 33
 LARGE_STEPS = 10
 DWARFS = 10  # a fall's penalty is at least so many times that
-SOFTEST = 1 / 16  # of that penalty. With less, walkers learn to dive forwards.
+SOFTEST = 1 / 16  # of that penalty. With much less, walkers go on falling.
 IN_COMMON = 0.25  # the share of what a limb observes that every other limb observes too
 
 

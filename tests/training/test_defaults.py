@@ -274,6 +274,12 @@ def test_only_fine_grained_motion_repeats_actions_and_only_a_hard_fall_is_soften
         assert -7 < config.reward_floor < -6 and config.shaping_curve[-1] == [1, 0]  # a fall costs 100 to 110
 
 
+@pytest.mark.parametrize(("given", "bonus"), [({}, (0.035, None)), ({"reward_floor": -20}, (0.003, 0.1))])
+def test_walkers_keep_exploring_whoever_sets_their_floor(given, bonus):
+    flags = settled(build_config({"env": "marl/multiwalker-v0", **given}), [])[0].algo_flags
+    assert (flags["entropy"], flags["most_entropy"]) == bonus
+
+
 @pytest.mark.parametrize(
     ("body", "given", "shares"),
     [
