@@ -158,9 +158,14 @@ def for_one_to_a_process(config: Config, problem: str, copies: int, cores: int) 
     return Choice(problem, {"copies": copies, "workers": workers}, is_surprising=True)
 
 
-def for_sparse_rewards() -> Choice:
-    """Small rollouts that hold no reward would use up the policy's entropy on noise."""
+def for_sparse_rewards(is_alone: bool = False) -> Choice:
+    """Small rollouts that hold no reward would use up the policy's entropy on noise.
+
+    A team that `is_alone` has no rivals to mix its choices against, and no opponent whose width it must have.
+    """
     settings = {"steps": 500_000, "rollout_steps": 4096, "epochs": 4, "entropy": 0.02, "discount": 0.99}
+    if is_alone:
+        settings |= {"entropy": 0.01, "hidden": 128}
     return Choice(f"Random play is paid on under {TRIAL_REWARDS} of {TRIAL_STEPS:,} steps", settings)
 
 
@@ -184,13 +189,23 @@ def for_brief_steering(widens: bool) -> Choice:
     return Choice("Episodes are short, things move with momentum, and every step is paid", settings)
 
 
+def for_limbs(config: Config) -> Choice:
+    """Each already feels how the body moves. A history or a second round would only slow its learning."""
+    settings: dict[str, Any] = {"share_parameters": False}
+    if config.is_free("history", "memory"):
+        settings["history"] = 0
+    if config.is_free("rounds", "most_rounds"):
+        settings["rounds"] = 1
+    return Choice("The agents seem to be different limbs of one body", settings)
+
+
 def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     """Under PPO. Settings that were tuned together are left out together, if one of them was given."""
     if config.is_free("optimiser", "policy_lr"):
         settings = {"optimiser": "soap", "policy_lr": 3e-3, "critic_lr": 3e-3, "most_kl": 0.04}
         yield Choice("One team learns, and can take bold steps while they stay safe", settings)
     if facts.is_one_body and config.is_free("share_parameters", "agent_ids"):
-        yield Choice("The agents seem to be different limbs of one body", {"share_parameters": False})
+        yield for_limbs(config)
     elif facts.are_alike and config.is_free("swarm_critic", "critic"):
         yield Choice("The agents are alike", {"pooled_critic": True})
     if facts.is_fine_grained and facts.stepping != "vectorised":  # whose copies cannot wait for each other
@@ -203,7 +218,7 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     if facts.is_brief_steering:
         yield for_brief_steering(widens=is_squashed)
     if facts.is_sparse:
-        yield for_sparse_rewards()
+        yield for_sparse_rewards(is_alone=not config.opponent)
     elif not facts.is_brief_steering:
         rising = {"most_discount": 0.995} if "discount" in config.adjustable else {}
         yield Choice("Rewards come often, and a short horizon learns soonest", {"discount": 0.97, **rising})

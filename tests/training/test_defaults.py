@@ -115,7 +115,7 @@ def test_no_choice_changes_with_an_unrelated_flag(given):
 
 def test_sparse_rewards_are_told_from_dense_ones():
     dense, sparse = (chosen(functools.partial(paying, every)) for every in (200, 201))  # five rewards in an episode
-    assert {"steps", "rollout_steps", "entropy", "discount"} <= differences(dense, sparse)
+    assert {"steps", "rollout_steps", "entropy", "discount", "hidden"} <= differences(dense, sparse)
     assert sparse["rollout_steps"] > dense["rollout_steps"]
 
 
@@ -294,3 +294,12 @@ def test_walkers_keep_exploring_whoever_sets_their_floor(given, bonus):
 def test_only_the_limbs_of_one_body_get_weights_of_their_own(body, given, shares):
     config, _ = settled(build_config({"env": Limbs, "env_kwargs": body, **given}), [])
     assert config.share_parameters == config.pooled_critic == shares
+
+
+@pytest.mark.parametrize(
+    ("given", "history", "rounds"),
+    [({}, 0, 1), ({"memory": "attention"}, 8, 1), ({"most_rounds": 4}, 0, 2), ({"history": 3, "rounds": 0}, 3, 0)],
+)
+def test_limbs_have_no_history_and_one_round_unless_a_given_setting_needs_more(given, history, rounds):
+    config, _ = settled(build_config({"env": Limbs, **given}), [])
+    assert (config.history, config.rounds) == (history, rounds)
