@@ -2,6 +2,7 @@
 
 python experiments/walkers.py walker_ppo --seeds-of COMMIT 5   a preset, on seeds that nobody picked
 python experiments/walkers.py experiments/bipedal.toml         a config
+python experiments/walkers.py marl/multiwalker-v0 --minutes 3  the defaults
 
 Other flags go to the training runs. A seed whose folder is finished is only scored again.
 """
