@@ -18,30 +18,33 @@ _PRESET = {
     "overlap": True,
     "rounds": 1,
     "message_size": 4,
-    "hidden": 48,
+    "hidden": 64,
     "action_repeat": 2,
     "warmup": 2000,
     "update_every": 4096,
-    "update_ratio": 1 / 320,  # a batch's updates take about as long as collecting the next
-    "batch_size": 192,
-    "replay_size": 600_000,
-    "n_step": 4,
-    "discount": 0.975,
+    "update_ratio": 1 / 512,
+    "batch_size": 384,
+    "replay_size": 320_000,  # steps of an older gait mislead the critic
+    "n_step": 3,
+    # A short horizon values speed over safety. With a longer one, the team settles for a slow gait.
+    "discount": 0.93,
     "optimiser": "soap",
-    "policy_lr": 2.5e-3,
+    "policy_lr": 2e-3,
     "critic_lr": 3e-3,
     "pooled_critic": True,
     "critic_hidden": 96,
-    "policy_delay": 3,
+    "policy_delay": 2,
     "target_noise": 0.2,
     "target_rate": 0.08,
     "objective": "team",
+    "action_penalty": 0.03,
     # Wild copies soon fall. Only calm ones show the critic the long runs that are scored.
     "noise_min": 0.05,
-    "noise_max": 0.7,
-    "observation_bonus": "marl.tasks.gait:running_form",
-    "reward_floor": -30,
-    "reward_scale": 0.1,
+    "noise_max": 0.55,
+    # A team that fears a fall from the start learns to stand still. By the end, a fall costs about 18.
+    "reward_floor": -2,
+    "shaping_curve": [[0.3, 1.0], [1.0, 0.85]],
+    "reward_scale": 1,
     "eval_gifs": True,  # and none of training, since copies that explore mostly fall
 }
 _ON_GPU = {

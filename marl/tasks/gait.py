@@ -28,10 +28,7 @@ def good_form(observations: Array) -> Array:
 
 
 def running_form(observations: Array) -> Array:
-    """Return the bonus of `walker_ddpg`.
-
-    It is like `good_form`, but charges a slow walker for shuffling along in the splits.
-    """
+    """Like `good_form`, but it charges a slow walker for shuffling along in the splits."""
     return _form(observations, for_speed=1.0, for_upright=0.5, for_splits=-1.0)
 
 
