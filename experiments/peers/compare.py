@@ -31,6 +31,7 @@ RACES = {  # the peer, what is counted, and how often the two take turns
     "maddpg_update": ("machin", "updates", 5),
     "td3_update": ("sb3", "updates", 5),
     "ppo_bipedal": ("sb3", "steps", 3),
+    "ppo_bipedal_two_cores": ("sb3", "steps", 3),
     "mappo_multiwalker": ("benchmarl", "steps", 3),
     "maddpg_multiwalker": ("benchmarl", "steps", 3),
 }

@@ -172,7 +172,7 @@ def spread(seed, steps=work.JAXMARL_STEPS):
     return trained(jaxmarl.make("MPE_simple_spread_v3"), recipe, steps, seed, "return")
 
 
-def smax(seed, steps=work.JAXMARL_STEPS):
+def smax(seed, steps=work.SMAX_STEPS):
     recipe = Recipe(copies=128, rate=4e-3, clip=0.05, most_norm=0.25, is_recurrent=True)
     env = jaxmarl.make("HeuristicEnemySMAX", **work.SMAX | {"scenario": map_name_to_scenario(work.SMAX["scenario"])})
     return trained(env, recipe, steps, seed, "won")

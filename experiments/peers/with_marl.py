@@ -21,6 +21,8 @@ from marl.training.run import train
 MULTIWALKER = "sisl/multiwalker-v10"
 SILENT = {"rounds": 0, "history": 0}
 AS_PEERS = {"optimiser": "adam", "action_repeat": 1, "reward_floor": None, "pooled_critic": False}
+AS_SB3 = {"algo": "ppo", "hidden": 64, "critic_hidden": 64, "distribution": "gaussian"}
+AS_SB3 |= {"fragments": True, "rollout_steps": 8 * 2048, "epochs": 10, "minibatches": 8 * 2048 // 64}
 WIDE = {"hidden": work.WIDTH, "critic_hidden": work.WIDTH}
 
 
@@ -50,16 +52,12 @@ def td3_update():
 
 
 def ppo_bipedal():
-    batches = {"copies": 8, "fragments": True, "rollout_steps": 8 * 2048, "epochs": 10, "minibatches": 8 * 2048 // 64}
-    return steps_a_second(
-        "BipedalWalker-v3",
-        work.BIPEDAL_STEPS,
-        algo="ppo",
-        hidden=64,
-        critic_hidden=64,
-        **batches,
-        distribution="gaussian",
-    )
+    return steps_a_second("BipedalWalker-v3", work.BIPEDAL_STEPS, **AS_SB3, copies=8)
+
+
+def ppo_bipedal_two_cores():
+    cores = {"workers": 2, "copies": 4, "collect_ahead": True}
+    return steps_a_second("BipedalWalker-v3", work.LONGER_BIPEDAL_STEPS, **AS_SB3, **cores)
 
 
 def mappo_multiwalker():
@@ -98,7 +96,7 @@ def vmas_score(scenario, seed):
 def within(seconds, env, seed, **task):
     """Starting up and the closing score take the rest of the time."""
     start = time.perf_counter()
-    run = train(env, minutes=0.8 * float(seconds) / 60, seed=int(seed), gifs=False, quiet=True, **task)
+    run = train(env, minutes=0.6 * float(seconds) / 60, seed=int(seed), gifs=False, quiet=True, **task)
     return run, {"steps": run.steps, "seconds": time.perf_counter() - start}
 
 
@@ -121,5 +119,5 @@ def spread_speed():
 
 
 if __name__ == "__main__":
-    speeds = maddpg_update, td3_update, ppo_bipedal, mappo_multiwalker, maddpg_multiwalker
+    speeds = maddpg_update, td3_update, ppo_bipedal, ppo_bipedal_two_cores, mappo_multiwalker, maddpg_multiwalker
     work.serve(*speeds, multiwalker_score, vmas_score, spread, smax, spread_speed)

@@ -13,6 +13,7 @@ import work
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 
 def td3_update():
@@ -21,11 +22,17 @@ def td3_update():
     return work.updates_a_second(lambda count: td3.train(count, work.BATCH))
 
 
-def ppo_bipedal():
+def ppo_bipedal(steps=work.BIPEDAL_STEPS, copies=DummyVecEnv):
     def train():
-        PPO("MlpPolicy", make_vec_env("BipedalWalker-v3", 8), seed=0).learn(work.BIPEDAL_STEPS)
+        PPO("MlpPolicy", make_vec_env("BipedalWalker-v3", 8, vec_env_cls=copies), seed=0).learn(steps)
 
-    return work.BIPEDAL_STEPS / work.seconds(train)
+    return steps / work.seconds(train)
+
+
+def ppo_bipedal_two_cores():
+    """The quicker of its two ways to step copies."""
+    forked = partial(SubprocVecEnv, start_method="fork")
+    return max(ppo_bipedal(work.LONGER_BIPEDAL_STEPS, copies) for copies in (DummyVecEnv, forked))
 
 
 def trained(env, seed, minutes):
@@ -59,4 +66,4 @@ def unseen_score(task, seed):
 
 
 if __name__ == "__main__":
-    work.serve(td3_update, ppo_bipedal, multiwalker_score, unseen_score)
+    work.serve(td3_update, ppo_bipedal, ppo_bipedal_two_cores, multiwalker_score, unseen_score)
