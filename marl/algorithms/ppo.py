@@ -97,6 +97,7 @@ class PPO(OnPolicy):
         self._pace = self._pace_at(0)
         self._start_adapting()
         self._patience = 0  # how many more rollouts may end an episode before the policy waits for a reward
+        self.paid_weights: Tensor | None = None  # the policy's, after the last rollout with a reward
         self._has_warned = False
         # These follow schedules. As tensors, they can change under a capture.
         self._clip, self._entropy_weight, self._spent = torch.zeros(3, device=actor.device)
@@ -109,7 +110,7 @@ class PPO(OnPolicy):
             "critic": self.learning_rate(self.config.critic_lr),
         }
         if self._waits_for_a_reward(trajectory):
-            del rates["policy"]  # Until the first reward, only the critic learns.
+            del rates["policy"]  # Until the next reward, only the critic learns.
         weights_before = self.policy_optimiser.weights.get().clone()
 
         last_pass: deque[Metrics] = deque(maxlen=self._pace.minibatches)
@@ -120,6 +121,7 @@ class PPO(OnPolicy):
         self._adapt_to(last_pass)
         if self.settings.optimism:
             self._optimistic_step(weights_before)
+        self._undo_unpaid_updates(trajectory, is_waiting="policy" not in rates)
 
     def descend(self, batch: PPOBatch, trajectory: Trajectory, rates: dict[str, float]) -> Iterator[Metrics]:
         """A step on each minibatch of each pass, for the optimisers that have `rates`."""
@@ -362,6 +364,21 @@ class PPO(OnPolicy):
         if trajectory.ended.any():
             self._patience = max(0, self._patience - 1)
         return self.needs_rewards and not self._patience
+
+    def _undo_unpaid_updates(self, trajectory: Trajectory, is_waiting: bool) -> None:
+        """A policy that begins to wait goes back to where its last reward left it.
+
+        The updates since then may have led it away from every reward, and it would wait for ever.
+        """
+        weights = self.policy_optimiser.weights.get()
+        rewards = self.shaped_rewards(trajectory)
+        if rewards.any():
+            # After penalties, to be paid nothing is progress. And in self-play, some weights are an earlier rival's.
+            may_go_back = not ((rewards < 0).any() or self.config.self_play)
+            self.paid_weights = weights.clone() if may_go_back else None
+        elif is_waiting and self.paid_weights is not None:
+            weights.copy_(self.paid_weights)
+            self.paid_weights = None
 
     def _optimistic_step(self, weights_before: Tensor) -> None:
         """Make this rollout's change again, and undo the last one's. Each rival then meets where the other is going."""

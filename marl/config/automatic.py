@@ -158,14 +158,14 @@ def for_one_to_a_process(config: Config, problem: str, copies: int, cores: int) 
     return Choice(problem, {"copies": copies, "workers": workers}, is_surprising=True)
 
 
-def for_sparse_rewards(is_alone: bool = False) -> Choice:
+def for_sparse_rewards(config: Config, is_alone: bool) -> Choice:
     """Small rollouts that hold no reward would use up the policy's entropy on noise.
 
     A team that `is_alone` has no rivals to mix its choices against, and no opponent whose width it must have.
     """
     settings = {"steps": 500_000, "rollout_steps": 4096, "epochs": 4, "entropy": 0.02, "discount": 0.99}
     if is_alone:
-        settings |= {"entropy": 0.01, "hidden": 128}
+        settings |= {"entropy": 0.01, "hidden": 128, **_lean_policy(config)}
     return Choice(f"Random play is paid on under {TRIAL_REWARDS} of {TRIAL_STEPS:,} steps", settings)
 
 
@@ -190,13 +190,18 @@ def for_brief_steering(widens: bool) -> Choice:
 
 
 def for_limbs(config: Config) -> Choice:
-    """Each already feels how the body moves. A history or a second round would only slow its learning."""
-    settings: dict[str, Any] = {"share_parameters": False}
+    settings = {"share_parameters": False, **_lean_policy(config)}
+    return Choice("The agents seem to be different limbs of one body", settings)
+
+
+def _lean_policy(config: Config) -> dict[str, Any]:
+    """One with no history and one round has less to learn, which takes fewer rewards and less time."""
+    settings = {}
     if config.is_free("history", "memory"):
         settings["history"] = 0
     if config.is_free("rounds", "most_rounds"):
         settings["rounds"] = 1
-    return Choice("The agents seem to be different limbs of one body", settings)
+    return settings
 
 
 def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -218,7 +223,7 @@ def for_one_team(config: Config, facts: Facts) -> Iterator[Choice]:
     if facts.is_brief_steering:
         yield for_brief_steering(widens=is_squashed)
     if facts.is_sparse:
-        yield for_sparse_rewards(is_alone=not config.opponent)
+        yield for_sparse_rewards(config, is_alone=not config.opponent)
     elif not facts.is_brief_steering:
         rising = {"most_discount": 0.995} if "discount" in config.adjustable else {}
         yield Choice("Rewards come often, and a short horizon learns soonest", {"discount": 0.97, **rising})

@@ -111,7 +111,7 @@ def _for_learning(spec: EnvSpec, config: Config, habits: list[Habits], surveys: 
     if is_plain and len(learners) == 1:
         choices += automatic.for_one_team(config, facts)
     elif facts.is_sparse:
-        choices.append(automatic.for_sparse_rewards())
+        choices.append(automatic.for_sparse_rewards(config, is_alone=False))
     for choice in choices:
         config = with_choice(config, choice)
 

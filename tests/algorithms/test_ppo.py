@@ -198,13 +198,13 @@ def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the
     episodes = [  # each is three fragments, of which "$" is paid; and which of them move the policy
         ("...", [False, False, False]),
         (".$.", [False, True, True]),
-        ("...", [True, True, False]),
+        ("...", [True, True, True]),  # the last move is back to where the reward left it
         ("...", [False, False, False]),  # one lucky reward must not hand the policy to the critic's noise for good
         ("..$", [False, False, True]),
         ("..$", [True, True, True]),  # while every episode is paid, early or late, all of its steps are learned
         ("$..", [True, True, True]),
         ("..$", [True, True, True]),
-        ("...", [True, True, False]),
+        ("...", [True, True, True]),
     ]
     pay = []
     rig = Rig(lambda: unpaid_stage(pay), algo=algo, epochs=1, copies=1)
@@ -220,6 +220,27 @@ def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the
             after = [parameters_to_vector(each.parameters()) for each in networks]
             moved = [not torch.equal(*pair) for pair in zip(before, after, strict=True)]
             assert moved == [policy_moves or algo is WithItsOwnLoss, True]
+
+
+@pytest.mark.parametrize(("reward", "goes_back"), [(1.0, True), (-1.0, False)])
+def test_an_unpaid_episode_undoes_the_updates_since_a_reward_but_not_since_a_penalty(reward, goes_back):
+    pay = [reward]
+
+    def paying(env, observations, rewards):
+        rewards.update(dict.fromkeys(rewards, pay[0]))
+
+    rig = Rig(lambda: Stage(on_step=paying), algo="mappo", epochs=1, copies=1)
+    weights = []
+    for pay[0] in (0, 0, reward, 0, 0, 0):  # two episodes, of three fragments each
+        learner = MAPPO(rig.actor, rig.config)  # as though resumed
+        learner.load_state_dict(rig.algorithm.state_dict())
+        rig.algorithm = learner
+        rollout = rig.collect(2, False)
+        learner.follow(0)
+        list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
+        weights.append(parameters_to_vector(rig.actor.network.parameters()))
+    assert not torch.equal(weights[4], weights[2])
+    assert torch.equal(weights[5], weights[2 if goes_back else 4])
 
 
 def test_a_run_that_is_never_paid_says_so(train, capsys):
