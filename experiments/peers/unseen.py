@@ -34,12 +34,13 @@ def score_of_marl(source, task, seed):
 
 
 def compare(task, seeds, earlier):
-    scores = {
-        "today": [score_of_marl(HERE.parents[1], task, seed) for seed in seeds],
-        "earlier": [score_of_marl(earlier, task, seed) for seed in seeds],
-        "sb3": [carry_out("sb3", "unseen_score", task, str(seed)) for seed in seeds],
+    scorers = {
+        "today": lambda seed: score_of_marl(HERE.parents[1], task, seed),
+        "earlier": lambda seed: score_of_marl(earlier, task, seed),
+        "sb3": lambda seed: carry_out("sb3", "unseen_score", task, str(seed)),
     }
-    for library, own in scores.items():
+    for library, scorer in scorers.items():
+        own = list(map(scorer, seeds))
         print(f"{task}, {library}: {median(own):.4g} ({', '.join(f'{score:.4g}' for score in own)})", flush=True)
 
 

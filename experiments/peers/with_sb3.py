@@ -42,9 +42,11 @@ def trained(env, seed, minutes):
     return ppo.learn(10**12, callback=lambda *_: time.monotonic() < deadline)
 
 
-def team_score(make, seed, minutes, episodes):
+def team_score(make, seed, minutes, episodes, can_lose_agents=False):
     """Its agents share one policy."""
-    copies = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(make()))
+    env = make()
+    env.unwrapped.render_mode = None  # SuperSuit reads it, and MaMuJoCo has none
+    copies = supersuit.pettingzoo_env_to_vec_env_v1(supersuit.black_death_v3(env) if can_lose_agents else env)
     agents = supersuit.concat_vec_envs_v1(copies, 1, base_class="stable_baselines3")
     agents.seed = lambda seed: None  # SuperSuit's copies take no seed, so only the learner gets one
     ppo = trained(agents, seed, minutes)
@@ -53,7 +55,8 @@ def team_score(make, seed, minutes, episodes):
 
 
 def multiwalker_score():
-    return team_score(partial(pettingzoo.make, "parallel", "sisl/multiwalker-v10"), 0, work.MINUTES, work.EPISODES)
+    make = partial(pettingzoo.make, "parallel", "sisl/multiwalker-v10")
+    return team_score(make, 0, work.MINUTES, work.EPISODES, can_lose_agents=True)
 
 
 def unseen_score(task, seed):
