@@ -121,6 +121,7 @@ def scripted(train, *chances, **settings):
         ({"cost_limit": ["risk=0.9", "calm=0.5"]}, 4),
     ],
 )
+@pytest.mark.usefixtures("learning_unpaid")  # or an unpaid rollout would undo the script
 def test_the_best_checkpoint_is_the_best_of_those_that_keep_every_limit(train, settings, best):
     run = scripted(train, 0.02, 0.98, 0.35, 0.7, 0.2, **settings)
     assert saved(run, "best")["step"] == 40 * best and run.keeps_limits
