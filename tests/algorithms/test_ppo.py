@@ -184,6 +184,19 @@ def unpaid_stage(pay=()):
     return Stage(on_step=lambda env, observations, rewards: pay or rewards.update(dict.fromkeys(rewards, 0.0)))
 
 
+def learn_a_fragment_as_though_resumed(rig):
+    learner = type(rig.algorithm)(rig.actor, rig.config)
+    learner.load_state_dict(rig.algorithm.state_dict())
+    rig.algorithm = learner
+    rollout = rig.collect(2, False)
+    learner.follow(0)
+    list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
+
+
+def weights_of_policy_and_critic(rig):
+    return [parameters_to_vector(each.parameters()) for each in (rig.actor.network, rig.algorithm.critic)]
+
+
 class Heir(MAPPO):
     pass
 
@@ -210,14 +223,10 @@ def test_the_policy_waits_from_an_unpaid_episode_until_the_next_reward_while_the
     rig = Rig(lambda: unpaid_stage(pay), algo=algo, epochs=1, copies=1)
     for fragments, moves in episodes:
         for fragment, policy_moves in zip(fragments, moves, strict=True):
-            learner = type(rig.algorithm)(rig.actor, rig.config)  # as though resumed before every fragment
-            learner.load_state_dict(rig.algorithm.state_dict())
-            rig.algorithm, networks = learner, (rig.actor.network, learner.critic)
             pay[:] = fragment.strip(".")
-            before, rollout = [parameters_to_vector(each.parameters()) for each in networks], rig.collect(2, False)
-            learner.follow(0)
-            list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
-            after = [parameters_to_vector(each.parameters()) for each in networks]
+            before = weights_of_policy_and_critic(rig)
+            learn_a_fragment_as_though_resumed(rig)
+            after = weights_of_policy_and_critic(rig)
             moved = [not torch.equal(*pair) for pair in zip(before, after, strict=True)]
             assert moved == [policy_moves or algo is WithItsOwnLoss, True]
 
@@ -231,13 +240,9 @@ def test_an_unpaid_episode_undoes_the_updates_since_a_reward_but_not_since_a_pen
 
     rig = Rig(lambda: Stage(on_step=paying), algo="mappo", epochs=1, copies=1)
     weights = []
-    for pay[0] in (0, 0, reward, 0, 0, 0):  # two episodes, of three fragments each
-        learner = MAPPO(rig.actor, rig.config)  # as though resumed
-        learner.load_state_dict(rig.algorithm.state_dict())
-        rig.algorithm = learner
-        rollout = rig.collect(2, False)
-        learner.follow(0)
-        list(learner.learn(rollout.trajectory.to("cpu"), rollout.next_inputs.to("cpu")))
+    for amount in (0, 0, reward, 0, 0, 0):  # two episodes, of three fragments each
+        pay[0] = amount
+        learn_a_fragment_as_though_resumed(rig)
         weights.append(parameters_to_vector(rig.actor.network.parameters()))
     assert not torch.equal(weights[4], weights[2])
     assert torch.equal(weights[5], weights[2 if goes_back else 4])
