@@ -24,7 +24,7 @@ _PRESET = {
     "update_every": 4096,
     "update_ratio": 1 / 512,
     "batch_size": 384,
-    "replay_size": 320_000,  # steps of an older gait mislead the critic
+    "replay_size": 320_000,
     "n_step": 3,
     # A short horizon values speed over safety. With a longer one, the team settles for a slow gait.
     "discount": 0.93,
