@@ -99,7 +99,7 @@ def seed(request):
 @pytest.fixture
 def learning_unpaid(monkeypatch):
     """For runs too brief to find a reward, which must still show that their policy can be updated."""
-    monkeypatch.setattr("marl.algorithms.PPO._waits_for_a_reward", lambda learner, trajectory: False)
+    monkeypatch.setattr("marl.algorithms.PPO._waits_for_a_reward", lambda learner, rewards, ended: False)
 
 
 @pytest.fixture

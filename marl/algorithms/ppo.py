@@ -109,7 +109,8 @@ class PPO(OnPolicy):
             "policy": self.learning_rate(self.config.policy_lr) * self._brake.share,
             "critic": self.learning_rate(self.config.critic_lr),
         }
-        if self._waits_for_a_reward(trajectory):
+        rewards = self.shaped_rewards(trajectory)
+        if self._waits_for_a_reward(rewards, trajectory.ended):
             del rates["policy"]  # Until the next reward, only the critic learns.
         weights_before = self.policy_optimiser.weights.get().clone()
 
@@ -121,7 +122,7 @@ class PPO(OnPolicy):
         self._adapt_to(last_pass)
         if self.settings.optimism:
             self._optimistic_step(weights_before)
-        self._undo_unpaid_updates(trajectory, is_waiting="policy" not in rates)
+        self._undo_unpaid_updates(rewards, is_waiting="policy" not in rates)
 
     def descend(self, batch: PPOBatch, trajectory: Trajectory, rates: dict[str, float]) -> Iterator[Metrics]:
         """A step on each minibatch of each pass, for the optimisers that have `rates`."""
@@ -354,24 +355,23 @@ class PPO(OnPolicy):
             for rows in np.array_split(shuffled, min(self._pace.minibatches, len(table))):
                 yield PPOMinibatch(batch, rows, is_padded)
 
-    def _waits_for_a_reward(self, trajectory: Trajectory) -> bool:
+    def _waits_for_a_reward(self, rewards: Tensor, ended: Tensor) -> bool:
         """Without one, advantages are the critic's noise. Standardised, that can lead away from every reward.
 
         Only a whole unpaid episode counts: in a mere fragment, the critic carries rewards from before and after.
         """
-        if self.shaped_rewards(trajectory).any():
+        if rewards.any():
             self._patience = 2  # this episode and the next
-        if trajectory.ended.any():
+        if ended.any():
             self._patience = max(0, self._patience - 1)
         return self.needs_rewards and not self._patience
 
-    def _undo_unpaid_updates(self, trajectory: Trajectory, is_waiting: bool) -> None:
+    def _undo_unpaid_updates(self, rewards: Tensor, is_waiting: bool) -> None:
         """A policy that begins to wait goes back to where its last reward left it.
 
         The updates since then may have led it away from every reward, and it would wait for ever.
         """
         weights = self.policy_optimiser.weights.get()
-        rewards = self.shaped_rewards(trajectory)
         if rewards.any():
             # After penalties, to be paid nothing is progress. And in self-play, some weights are an earlier rival's.
             may_go_back = not ((rewards < 0).any() or self.config.self_play)

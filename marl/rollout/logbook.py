@@ -13,6 +13,7 @@ from marl.envs.figures import Figures
 from marl.envs.streams import GOLDEN, scramble
 from marl.policy.step import Record
 from marl.rollout.listener import NOT_HEARD, Listener
+from marl.rollout.tallies import Tallies
 from marl.runs.tapes import Tapes
 
 ENDS = (None, "terminated", "truncated", "mixed")  # by two bits: some agent was terminated; some was truncated
@@ -70,8 +71,7 @@ class Logbook:
         self._ends = np.zeros(env.copies, np.uint8)
         self._steps = np.zeros(env.copies, np.int64)
         self._first_checks = np.zeros(env.copies, np.uint8)
-        # By name, [copy, column]: the total of the steps' means, their count, the last one, and each agent's sum.
-        self._tallies: dict[str, np.ndarray] = {}
+        self._tallies = Tallies(env.copies, agents)
         self._actions = np.zeros((env.copies, FIRST_ROOM, agents, env.spec.layout.flat_width), np.float32)
         self._checks = np.zeros((env.copies, FIRST_ROOM), np.uint8)
         self._finished: list[Entries] = []
@@ -80,8 +80,7 @@ class Logbook:
     def begin(self, copies: np.ndarray, leaves: Sequence[np.ndarray], progress: float) -> None:
         self._seeds[copies] = self._env.episode_seeds[copies]
         self._ends[copies] = self._steps[copies] = 0
-        for tally in self._tallies.values():
-            tally[copies] = 0
+        self._tallies.begin(copies)
         if self._listener is not None:
             self._first_checks[copies] = check_of(leaves)
             self._listener.follow(progress)
@@ -96,8 +95,7 @@ class Logbook:
         for bit, flags in ((1, timestep.terminated), (2, timestep.truncated)):
             if np.count_nonzero(flags):
                 self._ends[copies[flags.any(1)]] |= bit
-        for name, values in figures.items():
-            self._tally(name, copies, values.reshape(len(copies), -1))
+        self._tallies.add(copies, figures)
         if self._listener is not None:
             steps = self._steps[copies]
             self._make_room(int(steps.max()) + 1)
@@ -107,7 +105,7 @@ class Logbook:
 
     def finish(self, copies: np.ndarray, counted: np.ndarray, opponents: np.ndarray) -> None:
         """A figure's sum is the mean over the agents that are `counted` [row, agent]."""
-        notes = Notes(self._seeds[copies], self._ends[copies], opponents, self._infos(copies, counted))
+        notes = Notes(self._seeds[copies], self._ends[copies], opponents, self._tallies.infos(copies, counted))
         self._finished.append(Entries(notes, None if self._listener is None else self._tapes(copies)))
         if self._listener is not None:
             self._tickets.append(self._listener.tickets[copies])
@@ -124,7 +122,7 @@ class Logbook:
         return entries
 
     def state_dict(self) -> dict[str, Any]:
-        notes = {"seeds": self._seeds, "ends": self._ends, "tallies": self._tallies}
+        notes = {"seeds": self._seeds, "ends": self._ends, "tallies": self._tallies.state_dict()}
         tapes = self._tapes(self._env.everyone)
         kept = ("lengths", "first_checks", "actions", "checks") if self._listener is not None else ()
         return notes | {name: getattr(tapes, name) for name in kept}
@@ -133,7 +131,7 @@ class Logbook:
         """A checkpoint may have none, or no actions. Its episodes in progress can then never be played again."""
         state = state or {}
         self._ends[:] = state.get("ends", 0)
-        self._tallies = {name: tally.copy() for name, tally in state.get("tallies", {}).items()}
+        self._tallies.load_state_dict(state.get("tallies", {}))
         self._seeds[:] = state.get("seeds", UNKNOWN)
         if self._listener is None:
             return
@@ -161,29 +159,3 @@ class Logbook:
         while self._checks.shape[1] < steps:
             self._actions = np.concatenate([self._actions, np.zeros_like(self._actions)], 1)
             self._checks = np.concatenate([self._checks, np.zeros_like(self._checks)], 1)
-
-    def _tally(self, name: str, copies: np.ndarray, values: np.ndarray) -> None:
-        """`values` are [row, agent or 1]."""
-        if name not in self._tallies:
-            self._tallies[name] = np.zeros((self._env.copies, 3 + len(self._env.spec.agents)))
-        is_given = np.isfinite(values)
-        values = np.where(is_given, values, 0)
-        givers = is_given.sum(1)
-        means = values.sum(1) / np.maximum(givers, 1)
-        tally = self._tallies[name][copies]
-        tally[:, 0] += means
-        tally[:, 1] += givers > 0
-        tally[:, 2] = np.where(givers, means, tally[:, 2])
-        tally[:, 3:] += values
-        self._tallies[name][copies] = tally
-
-    def _infos(self, copies: np.ndarray, counted: np.ndarray) -> np.ndarray:
-        infos: Any = np.full(len(copies), None)
-        for name in sorted(self._tallies):
-            tally = self._tallies[name][copies]
-            tally[:, 3] = (tally[:, 3:] * counted).sum(1) / np.maximum(counted.sum(1), 1)
-            for row, (total, count, final, each_agents) in enumerate(tally[:, :4].tolist()):
-                if count:
-                    figure = {"sum": each_agents, "mean": total / count, "final": final}
-                    infos[row] = (infos[row] or {}) | {name: figure}
-        return infos
