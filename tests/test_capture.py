@@ -138,6 +138,24 @@ def test_small_operations_give_what_torch_gives_in_every_type_and_keep_a_nan(row
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+@pytest.mark.parametrize(("shape", "axis"), [((400, 3, 1, 5), -1), ((300, 3, 4, 1), 2), ((200, 7, 2), 1)])
+def test_a_softmax_over_a_few_choices_has_the_values_and_slopes_of_torch_in_float64(softmax, shape, axis, capsys):
+    def function(given):
+        logits = given.values.clone().requires_grad_()
+        result = softmax(logits, axis)
+        return result, *torch.autograd.grad(result, logits, given.values.cos())
+
+    taped, rng = capture(function, CPU), np.random.default_rng(0)
+    for _ in range(3):
+        values = 5 * rng.standard_normal(shape, np.float32)
+        values[0, 0, 0], values[1, 0, 0] = -1e9, np.nan  # a choice that is masked, and one that has gone wrong
+        exact = [each.float() for each in function(Values(torch.as_tensor(values).double()))]
+        torch.testing.assert_close(list(taped(Values(values))), exact, equal_nan=True)
+    assert "across_rows" in kernel_names(taped)
+    assert not capsys.readouterr().err
+
+
 def norm_and_slope(given, also=lambda between: torch.zeros(())):
     values = given.values.clone().requires_grad_()
     normed = torch.nn.functional.layer_norm(values, values.shape[-1:])

@@ -12,11 +12,15 @@ from marl.capture.operations import Kernel, Operation
 
 CONSTANTS = ("zeros", "zeros_like", "new_zeros", "ones_like", "empty_like", "scalar_tensor", "arange")
 _FEW = 1024  # values; a call then costs more than its work, and numpy's are cheaper
+_SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+_SIMD_WIDTH = 16  # values
 
 
 def choose(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, Any]) -> Callable[[], Kernel]:
     """Call while `outputs` hold what `operation` gave. Call the result once the tensors are where they will stay."""
     name = operation.overloadpacket.__name__
+    if name in _SOFTMAXES and (short := _short_softmax(outputs[0], operation, given)):
+        return short
     kernel = _into(outputs, operation, given, named)
     return lambda: (None if named else _through_numpy(name, outputs[0], given)) or kernel
 
@@ -65,6 +69,27 @@ def _into(outputs: list[Tensor], operation: Any, given: tuple, named: dict[str, 
         if trial.equal(outputs[0]):
             return functools.partial(function, *given, **named, **{keyword: outputs[0]})
     return compute_and_copy
+
+
+def _short_softmax(out: Tensor, operation: Any, given: tuple) -> Callable[[], Kernel] | None:
+    """Torch takes a softmax over a few choices one value at a time. With those on the first axis, it uses SIMD."""
+    *tensors, axis, last = given
+    if out.numel() < _FEW or max(out.shape[axis], out.stride(axis)) >= _SIMD_WIDTH or out.dtype != torch.float32:
+        return None
+    inputs = [out.new_empty(out.movedim(axis, 0).shape) for _ in tensors]
+
+    def placed() -> Kernel:
+        *sources, target = (each.movedim(axis, 0).numpy() for each in (*tensors, out))
+        pairs = [(own.numpy(), source) for own, source in zip(inputs, sources, strict=True)]
+
+        def across_rows() -> None:
+            for own, source in pairs:
+                own[...] = source
+            target[...] = operation(*inputs, 0, last).numpy()
+
+        return across_rows
+
+    return placed
 
 
 def _through_numpy(name: str, out: Tensor, given: tuple) -> Kernel | None:
