@@ -1,7 +1,6 @@
 """What the trainer knows of an algorithm, and the base of those that learn from each batch as it comes."""
 
 import dataclasses
-import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -189,9 +188,7 @@ class Algorithm(ABC):
                 network.load_state_dict(self.actor.network.state_dict())
 
     def updater_for(self, losses: Callable[..., Losses], *optimisers: Optimiser, threads: int = 1) -> Updater:
-        is_plain = self.capturable and self.actor.can_be_captured and self.config.critic is None
-        captured = functools.partial(capture, device=self.actor.device, enabled=is_plain, kept=4)
-        return Updater(losses, optimisers, self.actor.spec, captured, threads)
+        return Updater(losses, optimisers, self.actor.spec, self._captured, threads)
 
     def require_finite(self) -> None:
         """Off the CPU, its optimisers only note a NaN as they step."""
@@ -246,6 +243,10 @@ class Algorithm(ABC):
         optimiser.is_checked_later = True
         self._optimisers.append(optimiser)
         return optimiser
+
+    def _captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        is_plain = self.capturable and self.actor.can_be_captured and self.config.critic is None
+        return capture(function, self.actor.device, enabled=is_plain, kept=4)
 
     def _at_once(self, rows_on_cpu: int) -> int:
         rows = rows_on_cpu if self.actor.device.type == "cpu" else rows_on_cpu * DEVICE_FACTOR

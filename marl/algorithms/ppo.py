@@ -89,8 +89,11 @@ class PPO(OnPolicy):
         self.value_scale = Normaliser(actor.groups, 1).to(actor.device)
         self.policy_optimiser = self.optimiser_for("policy", actor.network)
         self.critic_optimiser = self.optimiser_for("critic", self.critic)
-        threads = config.threads if actor.device.type == "cpu" else 1
+        is_on_cpu = actor.device.type == "cpu"
+        threads = config.threads if is_on_cpu else 1
         self.updater = self.updater_for(self._losses, self.policy_optimiser, self.critic_optimiser, threads=threads)
+        # A GPU takes a whole rollout in a few calls, which a capture would not repay.
+        self._captured_log_probs = self._captured(self._log_probs_of) if is_on_cpu else self._log_probs_of
         self.counts |= {"critic_updates": 0, "policy_updates": 0}
         if self.settings.optimism:
             self.last_change = torch.zeros_like(self.policy_optimiser.weights.get())
@@ -228,11 +231,10 @@ class PPO(OnPolicy):
         log_probs = batch.log_probs.clone()
         for first in range(0, len(table), at_once):
             sequences = table[first : first + at_once]
-            (part,) = PPOMinibatch(batch, sequences, is_padded=False).micro_batch(slice(None))
-            commits = self.actor.network(part.features, part.state, part.noise)[0].commit
-            rows = sequences.T.ravel()
+            minibatch = PPOMinibatch(batch, sequences, is_padded=self.actor.can_be_captured)
+            rows = minibatch.rows_of(slice(None))
             is_real = np.flatnonzero(rows != PADDING)
-            log_probs[rows[is_real]] = self.actor.head.log_prob(commits, part.features.masks, part.samples)[is_real]
+            log_probs[rows[is_real]] = self._captured_log_probs(*minibatch.micro_batch(slice(None)))[is_real]
         return log_probs
 
     def request(self, budget: Budget) -> CollectRequest:
@@ -301,6 +303,10 @@ class PPO(OnPolicy):
         log_probs = self.present_log_probs(batch, trajectory)
         weights = (log_probs - batch.log_probs).where(batch.features.acts, 0).exp().clamp(max=MOST_WEIGHT)
         return replace(batch, log_probs=log_probs, advantages=weights * batch.advantages)
+
+    def _log_probs_of(self, batch: PPOBatch) -> Tensor:
+        output, _ = self.actor.network(batch.features, batch.state, batch.noise)
+        return self.actor.head.log_prob(output.commit, batch.features.masks, batch.samples)
 
     def _sequences(self, trajectory: Trajectory) -> np.ndarray:
         return trajectory.sequences(self.config.sequence_length if self.actor.is_stateful else 1)

@@ -41,16 +41,21 @@ class PPOMinibatch:
     def shape(self) -> tuple[int, ...]:
         return self.rows.shape
 
-    def micro_batch(self, sequences: slice) -> tuple[PPOBatch]:
+    def rows_of(self, sequences: slice) -> np.ndarray:
+        """The rollout's rows in a micro-batch, step by step, and PADDING where it has none."""
         table = self.rows[sequences]
-        batch = self.batch
         if self.is_padded and (missing := rounded_up(len(table)) - len(table)):
             table = np.concatenate([table, np.full((missing, table.shape[1]), PADDING)])
-        rows = table.T.ravel()
+        return table.T.ravel()
+
+    def micro_batch(self, sequences: slice) -> tuple[PPOBatch]:
+        batch = self.batch
+        rows = self.rows_of(sequences)
         if isinstance(batch.samples, Tensor):
             rows = as_tensors(rows, batch.samples.device)
         picked = replace(batch, state={}, critic_state={})[rows]
         picked.features.alive &= (rows != PADDING)[:, None]  # nobody is alive in the padding, so it adds nothing
         states = batch.state, batch.critic_state
-        picked.state, picked.critic_state = map_arrays(lambda part: take(part, rows[: len(table)]), states)
+        first_rows = rows[: len(rows) // self.rows.shape[1]]
+        picked.state, picked.critic_state = map_arrays(lambda part: take(part, first_rows), states)
         return (picked,)
