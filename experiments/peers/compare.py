@@ -5,7 +5,8 @@ python experiments/peers/compare.py score [LIBRARY...]  10 minutes each, two at 
 python experiments/peers/compare.py vmas [SCENARIO...]  20 minutes of BenchMARL, and our config, on each of their seeds
 python experiments/peers/compare.py jaxmarl [TASK...]   JaxMARL on every core, and then our defaults in half its time
 
-Except against JaxMARL, every process gets one thread. A speed is the median of the turns, and so is a ratio.
+Each side has one thread, except in ppo_bipedal_two_cores and against JaxMARL.
+A speed is the median of the turns, and so is a ratio.
 """
 
 import argparse
@@ -32,6 +33,7 @@ RACES = {  # the peer, what is counted, and how often the two take turns
     "td3_update": ("sb3", "updates", 5),
     "ppo_bipedal": ("sb3", "steps", 3),
     "ppo_bipedal_two_cores": ("sb3", "steps", 3),
+    "ppo_spread": ("jaxmarl", "steps", 3),
     "mappo_multiwalker": ("benchmarl", "steps", 3),
     "maddpg_multiwalker": ("benchmarl", "steps", 3),
 }
@@ -86,9 +88,6 @@ def jaxmarl(task):
         theirs = carry_out("jaxmarl", task, seed)
         ours = carry_out("marl", task, seed, str(theirs["seconds"] / 2))
         print(f"{task}, seed {seed}: JaxMARL {words.format(**theirs)}; marl {words.format(**ours)}", flush=True)
-        if task == "spread":
-            ratio = carry_out("marl", "spread_speed") * theirs["seconds"] / theirs["steps"]
-            print(f"With its networks, batches and epochs, marl makes {ratio:.2f} times its steps a second", flush=True)
 
 
 def main():

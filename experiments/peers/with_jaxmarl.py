@@ -172,6 +172,11 @@ def spread(seed, steps=work.JAXMARL_STEPS):
     return trained(jaxmarl.make("MPE_simple_spread_v3"), recipe, steps, seed, "return")
 
 
+def ppo_spread():
+    result = spread(seed=0)
+    return result["steps"] / result["seconds"]
+
+
 def smax(seed, steps=work.SMAX_STEPS):
     recipe = Recipe(copies=128, rate=4e-3, clip=0.05, most_norm=0.25, is_recurrent=True)
     env = jaxmarl.make("HeuristicEnemySMAX", **work.SMAX | {"scenario": map_name_to_scenario(work.SMAX["scenario"])})
@@ -179,4 +184,4 @@ def smax(seed, steps=work.SMAX_STEPS):
 
 
 if __name__ == "__main__":
-    work.serve(spread, smax)
+    work.serve(spread, ppo_spread, smax)

@@ -61,6 +61,13 @@ def ppo_bipedal_two_cores():
     return steps_a_second("BipedalWalker-v3", work.LONGER_BIPEDAL_STEPS, **AS_SB3, **cores)
 
 
+def ppo_spread():
+    batches = {"fragments": True, "rollout_steps": 2048, "epochs": 4, "minibatches": 4}
+    cores = {"workers": 1, "copies": 128, "collect_ahead": True}
+    sizes = {"hidden": 64, "critic_hidden": 64}
+    return steps_a_second("marl/spread-v0", work.JAXMARL_STEPS, algo="ppo", **batches, **cores, **sizes)
+
+
 def mappo_multiwalker():
     batches = {"copies": 10, "fragments": True, "rollout_steps": 6000, "epochs": 45, "minibatches": 6000 // 400}
     return steps_a_second(MULTIWALKER, work.MULTIWALKER_STEPS, algo="mappo", distribution="squashed", **WIDE, **batches)
@@ -114,13 +121,7 @@ def smax(seed, seconds):
     return facts | {"score": marl.evaluate(run, episodes=500)["info"]["won"]["final"]}
 
 
-def spread_speed():
-    batches = {"fragments": True, "rollout_steps": 2048, "epochs": 4, "minibatches": 4}
-    cores = {"workers": 1, "copies": 128, "collect_ahead": True}
-    sizes = {"hidden": 64, "critic_hidden": 64}
-    return steps_a_second("marl/spread-v0", work.JAXMARL_STEPS // 4, algo="ppo", **batches, **cores, **sizes)
-
-
 if __name__ == "__main__":
-    speeds = maddpg_update, td3_update, ppo_bipedal, ppo_bipedal_two_cores, mappo_multiwalker, maddpg_multiwalker
-    work.serve(*speeds, multiwalker_score, vmas_score, spread, smax, spread_speed)
+    updates = maddpg_update, td3_update
+    runs = ppo_bipedal, ppo_bipedal_two_cores, ppo_spread, mappo_multiwalker, maddpg_multiwalker
+    work.serve(*updates, *runs, multiwalker_score, vmas_score, spread, smax)
