@@ -228,10 +228,11 @@ class PPO(OnPolicy):
         """[row, agent]: those of the batch's samples, under the weights as they are now."""
         table = self._sequences(trajectory)
         at_once = max(1, self._at_once(VALUED_AT_ONCE) // table.shape[1])
+        is_captured = self.actor.can_be_captured and batch.samples.is_cpu
         log_probs = batch.log_probs.clone()
         for first in range(0, len(table), at_once):
             sequences = table[first : first + at_once]
-            minibatch = PPOMinibatch(batch, sequences, is_padded=self.actor.can_be_captured)
+            minibatch = PPOMinibatch(batch, sequences, is_padded=is_captured)
             rows = minibatch.rows_of(slice(None))
             is_real = np.flatnonzero(rows != PADDING)
             log_probs[rows[is_real]] = self._captured_log_probs(*minibatch.micro_batch(slice(None)))[is_real]
